@@ -1,0 +1,51 @@
+"""Find a thing in a large photo or video collection, and draw boxes round it.
+
+The public names load on first use, so that importing brgpu costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "BrgpuError": "errors",
+    "Concept": "retrieval.concept",
+    "Crop": "images.load",
+    "Dataset": "datasets.dataset",
+    "DenseSIFT": "features.sift",
+    "Detections": "detection.detector",
+    "Detector": "detection.detector",
+    "DetectorDataModule": "detection.data",
+    "DetectorModule": "detection.module",
+    "Hit": "retrieval.hits",
+    "Hits": "retrieval.hits",
+    "Index": "retrieval.index",
+    "chi2_kernel": "kernels.chi2",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from brgpu.datasets.dataset import Dataset as Dataset
+    from brgpu.detection.data import DetectorDataModule as DetectorDataModule
+    from brgpu.detection.detector import Detections as Detections
+    from brgpu.detection.detector import Detector as Detector
+    from brgpu.detection.module import DetectorModule as DetectorModule
+    from brgpu.errors import BrgpuError as BrgpuError
+    from brgpu.features.sift import DenseSIFT as DenseSIFT
+    from brgpu.images.load import Crop as Crop
+    from brgpu.kernels.chi2 import chi2_kernel as chi2_kernel
+    from brgpu.retrieval.concept import Concept as Concept
+    from brgpu.retrieval.hits import Hit as Hit
+    from brgpu.retrieval.hits import Hits as Hits
+    from brgpu.retrieval.index import Index as Index
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'brgpu' has no attribute '{name}'")
+    return getattr(import_module(f"brgpu.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -1,0 +1,5 @@
+"""`python -m brgpu`."""
+
+from brgpu.app.cli import main
+
+main()

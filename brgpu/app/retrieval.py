@@ -1,0 +1,196 @@
+"""`brgpu index` and `brgpu search`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+import brgpu
+from brgpu.app.common import DeviceName, Force, Json, print_json, print_row
+from brgpu.errors import BrgpuError
+
+_QUERY, _FILTERS, _OUTPUT = "Query", "Filters", "Output"
+
+
+def _option(panel: str, text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel)
+
+
+def index(
+    folders: Annotated[list[Path], Argument(help="Folders or files of photos and videos.")],
+    out: Annotated[Path, Option(help="The index folder. If it exists, what is new is added.")],
+    encoder: Annotated[
+        str | None,
+        Option(
+            help="siglip (the default), dinov2, bow, bow300, fisher, picodes, a model id or folder, or a saved encoder."
+        ),
+    ] = None,
+    device: DeviceName = None,
+    as_json: Json = False,
+) -> None:
+    """Index photos and videos."""
+    built = brgpu.Index.build(folders, out, encoder=encoder, device=device)
+    report = built.report
+    if as_json:
+        skipped = [{"path": path, "reason": reason} for path, reason in report.skipped.items()]
+        print_json({"items": len(built), **vars(report), "skipped": skipped})
+        return
+    for path, reason in report.skipped.items():
+        print_row("skipped", path, reason)
+    print_row(
+        f"{len(built)} items in {out}: {report.added} added, {report.hidden} files gone or changed, {len(report.skipped)} skipped."
+    )
+
+
+def _cropped(like: list[Path], crop: str | None) -> list[Any]:
+    if crop is None:
+        return like
+    try:
+        (image,), (x0, y0, x1, y1) = like, map(int, crop.split(","))
+    except ValueError:
+        raise BadParameter(
+            "--crop takes x0,y0,x1,y1 in whole pixels, and exactly one --like."
+        ) from None
+    return [brgpu.Crop(image, (x0, y0, x1, y1))]
+
+
+def _print_hits(hits: "brgpu.Hits", *prefix: object) -> None:
+    for hit in hits:
+        print_row(
+            *prefix,
+            f"{hit.score:.4f}",
+            hit.id,
+            hit.path or "",
+            *([] if hit.time is None else [f"{hit.time:.3f}"]),
+        )
+
+
+def search(
+    index: Annotated[Path, Argument(help="The index folder.")],
+    text: Annotated[str | None, Argument(help="Words to search for.")] = None,
+    like: Annotated[
+        list[Path] | None, _option(_QUERY, "An example picture, or a folder of them.")
+    ] = None,
+    unlike: Annotated[
+        list[Path] | None, _option(_QUERY, "A picture of what is not wanted.")
+    ] = None,
+    crop: Annotated[str | None, _option(_QUERY, "Use only x0,y0,x1,y1 of the one example.")] = None,
+    right: Annotated[
+        list[int] | None, _option(_QUERY, "Mark the hit with this id as right.")
+    ] = None,
+    wrong: Annotated[
+        list[int] | None, _option(_QUERY, "Mark the hit with this id as wrong.")
+    ] = None,
+    web: Annotated[
+        str | None,
+        _option(
+            _QUERY,
+            "Send the words to commons, openverse, searxng:ADDRESS or brave, and learn from its pictures.",
+        ),
+    ] = None,
+    concept: Annotated[Path | None, _option(_QUERY, "Start from this saved concept.")] = None,
+    pool: Annotated[Path | None, _option(_QUERY, "An index of negatives to learn against.")] = None,
+    sense: Annotated[int | None, _option(_QUERY, "Search for this one of the --senses.")] = None,
+    instance: Annotated[
+        bool, _option(_QUERY, "Find this very object, checked by geometry.", "--instance")
+    ] = False,
+    folder: Annotated[list[Path] | None, _option(_FILTERS, "Only items in this folder.")] = None,
+    media: Annotated[str | None, _option(_FILTERS, "Only photo or video.")] = None,
+    colour: Annotated[
+        list[str] | None,
+        _option(_FILTERS, "Only pictures with this colour.", "--colour", "--color"),
+    ] = None,
+    fold: Annotated[bool, _option(_FILTERS, "Leave out near-duplicates.", "--fold")] = False,
+    k: Annotated[int, Option("-k", min=1, help="How many hits.")] = 20,
+    exact: Annotated[
+        bool, Option("--exact", help="Score every item, without the cascade.")
+    ] = False,
+    senses: Annotated[
+        bool, _option(_OUTPUT, "List the query's meanings, with five hits each.", "--senses")
+    ] = False,
+    suggest: Annotated[
+        bool, _option(_OUTPUT, "List the items most worth marking.", "--suggest")
+    ] = False,
+    sheet: Annotated[Path | None, _option(_OUTPUT, "Draw the hits in this .png or .jpg.")] = None,
+    export: Annotated[
+        Path | None, _option(_OUTPUT, "Write a .csv or .json, or copy the hits to a folder.")
+    ] = None,
+    save: Annotated[Path | None, _option(_OUTPUT, "Save the concept to this file.")] = None,
+    force: Force = False,
+    device: DeviceName = None,
+    as_json: Json = False,
+) -> None:
+    """Search an index by words, examples and marks. Prints score, id, path and, in a video, time."""
+    if text is None and not (like or right or concept):
+        raise BadParameter("Give words, --like, --right or --concept.")
+    if concept and (text is not None or web):
+        raise BadParameter("A saved concept has its own words; add only examples and marks.")
+    if instance and (
+        not like
+        or text
+        or unlike
+        or right
+        or wrong
+        or concept
+        or sense
+        or senses
+        or suggest
+        or save
+    ):
+        raise BadParameter("--instance takes --like, and no other query.")
+    from brgpu.pictures import save as pictures
+    from brgpu.retrieval import export as exports
+    from brgpu.storage.atomic import refuse_existing
+
+    if sheet:
+        pictures.check_target(sheet, force)
+    if export:
+        exports.check_target(export, force)
+    if save and save != concept:
+        refuse_existing(save, force)
+    opened, examples = brgpu.Index.open(index, device=device), _cropped(like or [], crop)
+    options: dict[str, Any] = {
+        "exact": exact,
+        "folder": folder,
+        "media": media,
+        "colour": colour,
+        "fold": fold,
+    }
+    found = None
+    if instance:
+        hits = opened.find_instance(examples, k, **options)
+    else:
+        good, bad = [*examples, *(right or [])], [*(unlike or []), *(wrong or [])]
+        query = (
+            opened.refine(brgpu.Concept.load(concept), good, bad, pool=pool)
+            if concept
+            else opened.learn(text, good, bad, web=web, pool=pool)
+        )
+        meanings = opened.senses(query, k=5) if senses or sense is not None else []
+        if sense is not None:
+            if not 1 <= sense <= len(meanings):
+                raise BrgpuError(f"There is no sense {sense}: the query has {len(meanings)}.")
+            query = meanings[sense - 1].concept
+        if save:
+            query.save(save)
+        found = [meaning.hits for meaning in meanings] if senses else None
+        hits = (
+            brgpu.Hits(h for own in found for h in own)
+            if found
+            else (opened.suggest if suggest else opened.search)(query, k, **options)
+        )
+    if sheet:
+        hits.export(sheet, force=force)
+    if export:
+        hits.export(export, force=force)
+    if as_json:
+        print_json(
+            [row | {"sense": i} for i, own in enumerate(found, 1) for row in own.records()]
+            if found
+            else hits.records()
+        )
+    elif found:
+        for i, own in enumerate(found, 1):
+            _print_hits(own, f"sense {i}")
+    else:
+        _print_hits(hits)

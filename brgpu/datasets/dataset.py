@@ -1,0 +1,145 @@
+"""Images with boxes, whatever format they came in."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brgpu.datasets.entry import Entry, check_boxes
+from brgpu.datasets.voc import read_voc, voc_splits
+from brgpu.errors import BrgpuError, MissingError
+from brgpu.images.load import Source, as_list, image_size, is_path, is_still_file
+from brgpu.storage.atomic import PathLike
+
+log = logging.getLogger("brgpu")
+
+
+class Dataset:
+    """Images with labelled boxes. An image without boxes is background.
+
+    Args:
+        images: Paths, hits, PIL images or tensors.
+        boxes: For each image, (n, 4) x0, y0, x1, y1 in upright original pixels, from 0.
+            Boxes are clipped to the image, and dropped if that leaves no area.
+        labels: For each image, n class names, or numbers into `classes`.
+        classes: The classes in order; by default the labels, sorted.
+        ignore: For each image, n flags: such a box is neither a hit nor a miss.
+    """
+
+    def __init__(
+        self,
+        images: Sequence[Source],
+        boxes: Sequence[Any],
+        labels: Sequence[Any],
+        *,
+        classes: Sequence[str] | None = None,
+        ignore: Sequence[Any] | None = None,
+    ) -> None:
+        images = as_list(images)
+        if (
+            len({len(images), len(boxes), len(labels), len(images if ignore is None else ignore)})
+            > 1
+        ):
+            raise BrgpuError(
+                f"Need boxes and labels for each of the {len(images)} images, got {len(boxes)} and {len(labels)}."
+            )
+        entries = []
+        for i, image in enumerate(images):
+            where = os.fspath(image) if is_path(image) else f"image {i}"
+            names = [_name(label, classes, where) for label in as_list(labels[i])]
+            flags = [False] * len(names) if ignore is None else [bool(flag) for flag in ignore[i]]
+            source = where if is_still_file(image) else image
+            entries.append(Entry(source, image_size(image), boxes[i], names, flags, where=where))
+        self._fill(entries, classes)
+
+    def _fill(self, entries: list[Entry], classes: Sequence[str] | None) -> "Dataset":
+        mended: Counter[str] = Counter()
+        self.entries = [check_boxes(entry, mended) for entry in entries]
+        if mended:
+            log.warning("Boxes %s.", "; ".join(f"{what}: {n}" for what, n in mended.items()))
+        used = {name for entry in entries for name in entry.names}
+        self.classes = sorted(used) if classes is None else list(classes)
+        return self
+
+    @classmethod
+    def from_entries(
+        cls, entries: Iterable[Entry], classes: Sequence[str] | None = None
+    ) -> "Dataset":
+        """A dataset of checked copies of `entries`."""
+        return cls.__new__(cls)._fill(list(entries), classes)
+
+    @classmethod
+    def open(cls, path: PathLike, split: str | None = None) -> "Dataset":
+        """Read a VOC folder. `split` names a list in `ImageSets/Main`; None takes every image."""
+        if not os.path.exists(path):
+            raise MissingError(f"There is no dataset at {os.fspath(path)}.")
+        return cls.from_entries(read_voc(path, split))
+
+    @classmethod
+    def resolve(cls, data: "Dataset | PathLike", split: str | None, *, training: bool) -> "Dataset":
+        """`data`, opened if it is a path. Without a `split`, the usual one for the purpose is taken."""
+        if isinstance(data, Dataset):
+            if split is not None:
+                raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
+            return data
+        usual = ("trainval", "train") if training else ("test", "val")
+        if split is None and (split := next((s for s in usual if s in voc_splits(data)), None)):
+            log.warning("Using the split '%s'.", split)
+        return cls.open(data, split)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self)} images, boxes: {self.counts()})"
+
+    @property
+    def images(self) -> list[Source]:
+        """Each image's path, or the image itself."""
+        return [entry.image for entry in self.entries]
+
+    @property
+    def boxes(self) -> list[Tensor]:
+        """For each image, (n, 4) float32 xyxy."""
+        return [entry.boxes for entry in self.entries]
+
+    @property
+    def labels(self) -> list[list[str]]:
+        """For each image, its boxes' class names."""
+        return [entry.names for entry in self.entries]
+
+    def counts(self) -> dict[str, int]:
+        """The number of boxes of each class, less those to be ignored."""
+        counted = Counter(
+            name
+            for e in self.entries
+            for name, skip in zip(e.names, e.ignore, strict=True)
+            if not skip
+        )
+        return {name: counted[name] for name in self.classes}
+
+    def subset(self, rows: Iterable[int]) -> "Dataset":
+        """These images, with the same classes."""
+        return self.from_entries((self.entries[row] for row in rows), self.classes)
+
+    def only(self, classes: Sequence[str]) -> "Dataset":
+        """Every image, with the boxes of these classes alone."""
+        if unknown := [name for name in classes if name not in self.classes]:
+            raise BrgpuError(
+                f"Unknown class '{unknown[0]}'; the dataset has {', '.join(self.classes)}."
+            )
+        entries = (e.keep([name in classes for name in e.names]) for e in self.entries)
+        return self.from_entries(entries, list(dict.fromkeys(classes)))
+
+
+def _name(label: Any, classes: Sequence[str] | None, where: str) -> str:
+    if not isinstance(label, str):
+        number = int(torch.as_tensor(label))
+        label = classes[number] if classes and 0 <= number < len(classes) else str(number)
+    if classes is not None and label not in classes:
+        raise BrgpuError(f"{where}: unknown class '{label}'.")
+    return str(label)

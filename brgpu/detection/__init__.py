@@ -1,0 +1,1 @@
+"""Detection by best-first search over sets of boxes (Branch&Rank)."""

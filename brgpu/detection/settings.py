@@ -1,0 +1,126 @@
+"""Everything that can be chosen about a detector."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from brgpu.detection.partition import SCHEMES, Partition, make_partition
+from brgpu.detection.search import Limits
+from brgpu.errors import BrgpuError
+
+#: The settings that a trained detector can still change.
+SEARCH_SETTINGS = ("max_calls", "stop", "overlap", "penalty", "width", "threshold")
+
+_CHOICES = {
+    "features": ("sift",),
+    "ranker": ("anchor", "chi2", "gaussian", "linear", "custom"),
+    "normalisation": ("l2", "tf", "density", "root"),
+    "scheme": SCHEMES,
+    "task_map": ("size", "leaf", "custom"),
+}
+_POSITIVE = (
+    "words planes sharpness leaf min_size tasks c negative_c images_per_round positives width"
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to train and search. docs/detecting.md explains each, and what the paper has."""
+
+    features: str = "sift"
+    words: int = 256
+    root_sift: bool = True
+    normalisation: str = "root"
+    context: float = 0.25
+    geometry: float = 0.2
+
+    ranker: str = "anchor"
+    planes: int = 20
+    sharpness: float = 1.0
+    tasks: int = 6
+    task_map: str = "leaf"
+
+    scheme: str = "quadruple"
+    geometric_splits: bool = True
+    leaf: float = 0.3
+    min_size: float = 32.0
+
+    c: float = 2.0
+    negative_c: float = 0.4
+    rounds: int = 6
+    images_per_round: int = 200
+    class_images_per_round: int = 250
+    positives: int = 1200
+    flips: bool = True
+    refine: bool = True
+    paper_protocol: bool = False
+    seed: int = 0
+
+    max_calls: int = 112
+    stop: float = -0.1
+    overlap: float = 0.4
+    penalty: float = math.inf
+    width: int = 1
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                listed = ", ".join(c for c in choices if c != "custom")
+                raise BrgpuError(f"Unknown {name} '{value}'; choose from {listed}.")
+        for name in _POSITIVE.split():
+            if not getattr(self, name) > 0:
+                raise BrgpuError(f"{name} must be above 0, not {getattr(self, name)}.")
+        if self.words > 2**15 or self.max_calls < 4 or self.rounds < 0:
+            raise BrgpuError("Need words <= 32768, max_calls >= 4 and rounds >= 0.")
+
+    def changed(self, **options: Any) -> "Settings":
+        """A copy with these fields set."""
+        if unknown := options.keys() - {field.name for field in fields(self)}:
+            raise BrgpuError(f"Unknown detector option: {', '.join(sorted(unknown))}.")
+        return replace(self, **options)
+
+    @classmethod
+    def preset(cls, ranker: str = "anchor", *, paper: bool = False) -> "Settings":
+        """The tuned settings for a ranker or, with `paper`, the published ones."""
+        settings = cls(ranker=ranker)
+        if paper:
+            return settings.changed(**_PAPER, normalisation="l2" if ranker == "chi2" else "tf")
+        return (
+            settings.changed(normalisation="density", c=5.0, sharpness=1.5, stop=0.0)
+            if ranker == "chi2"
+            else settings
+        )
+
+    @property
+    def partition(self) -> Partition:
+        """How sets are split."""
+        return make_partition(self.scheme, self.leaf, self.geometric_splits)
+
+    @property
+    def limits(self) -> Limits:
+        """When a search stops."""
+        return Limits(self.max_calls, self.stop, self.overlap, self.penalty, self.width)
+
+
+_PAPER: dict[str, Any] = {
+    "words": 100,
+    "root_sift": False,
+    "context": 0.0,
+    "geometry": 0.0,
+    "task_map": "size",
+    "geometric_splits": False,
+    "min_size": 50.0,
+    "negative_c": math.inf,
+    "rounds": 10,
+    "images_per_round": 300,
+    "class_images_per_round": 0,
+    "flips": False,
+    "refine": False,
+    "paper_protocol": True,
+    "overlap": 0.5,
+    "leaf": 0.25,
+    "c": 5.0,
+    "max_calls": 240,
+    "stop": -0.2,
+}

@@ -1,0 +1,86 @@
+"""`Detector.train`: the Lightning module under a quiet `Trainer`."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities.warnings import PossibleUserWarning
+
+from brgpu.datasets.dataset import Dataset
+from brgpu.detection.data import DetectorDataModule
+from brgpu.detection.detector import Detector
+from brgpu.detection.module import DetectorModule
+from brgpu.errors import BrgpuError
+from brgpu.progress import progress
+from brgpu.storage.atomic import PathLike
+
+
+class _Bar(pl.Callback):
+    def on_train_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
+        self.rounds = progress(range(trainer.max_epochs or 0), "Training rounds")
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        next(self.rounds)
+
+    def on_train_end(self, *_: Any) -> None:
+        next(self.rounds, None)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence Lightning's advice, which is about a `Trainer` that the user never sees."""
+    loggers = {logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")}
+    levels = {logger: logger.level for logger in loggers}
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", module="pytorch_lightning")
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+def _fit(module: DetectorModule, feed: DetectorDataModule, device: torch.device) -> Detector:
+    with _quiet():
+        pl.Trainer(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            max_epochs=module.settings.rounds + 1,
+            limit_val_batches=0,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            callbacks=[_Bar()],
+            plugins=[LightningEnvironment()],  # one process, even inside a SLURM job
+        ).fit(module, datamodule=feed)
+    return module.detector
+
+
+def train(
+    data: Dataset | PathLike, split: str | None, classes: Sequence[str] | None, val: Dataset | None,
+    device: torch.device, options: dict[str, Any],
+) -> Detector:  # fmt: skip
+    """Train on one device, leaving no logs or checkpoints."""
+    grid = [{"c": c} for c in options["c"]] if isinstance(options.get("c"), list | tuple) else [{}]
+    if not grid or (len(grid) > 1 and val is None):
+        raise BrgpuError(
+            "To choose among several values of c, give them and a validation set as val=."
+        )
+    first = DetectorModule(**options | grid[0])
+    feed = DetectorDataModule(data, split=split, classes=classes, val=val)
+    detector = _fit(first, feed, device)
+    if feed.val is None or len(grid) == 1:
+        return detector
+    shared = options | {"vocabulary": detector.features}
+    others = (_fit(DetectorModule(**shared | choice), feed, device) for choice in grid[1:])
+    return max(chain([detector], others), key=lambda d: d.evaluate(feed.val, metric="voc10").map)

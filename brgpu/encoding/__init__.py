@@ -1,0 +1,1 @@
+"""From local features to one vector an image."""

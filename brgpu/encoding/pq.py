@@ -1,0 +1,60 @@
+"""Product quantisation (VISOR section 2.2)."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from brgpu.encoding.kmeans import kmeans
+from brgpu.kernels.pq_assign import pq_assign
+from brgpu.progress import progress
+
+
+def paper_width(dim: int) -> int:
+    """Dimensions to a byte: 4 for histograms, and 8 for Fisher vectors."""
+    return 4 if dim <= 2**16 else 8
+
+
+def _parts(x: Tensor, width: int) -> Tensor:
+    return F.pad(x.float(), (0, -x.shape[-1] % width)).unflatten(-1, (-1, width))
+
+
+@dataclass
+class ProductQuantiser:
+    """M sub-quantisers of K <= 256 `centroids` on d dimensions each: (M, K, d)."""
+
+    centroids: Tensor
+
+    @classmethod
+    def fit(
+        cls,
+        x: Tensor,
+        width: int,
+        count: int = 256,
+        *,
+        seed: int = 0,
+        iterations: int = 8,
+        max_bytes: int = 2**24,
+    ) -> "ProductQuantiser":
+        """Learn `count` centroids for every `width` columns of (N, D) `x`, `max_bytes` of x at a time."""
+        columns = width * max(1, max_bytes // (4 * len(x) * width))
+        blocks = progress(x.split(columns, 1), "Learning codes")
+        return cls(
+            torch.cat(
+                [kmeans(_parts(b, width), count, seed=seed, iterations=iterations) for b in blocks]
+            )
+        )
+
+    def encode(self, x: Tensor) -> Tensor:
+        """(N, D) -> (N, M) uint8."""
+        return pq_assign(_parts(x, self.centroids.shape[2]), self.centroids)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """(N, M) -> (N, M d), which is D padded with zeros."""
+        parts = torch.arange(len(self.centroids), device=codes.device)
+        return self.centroids[parts, codes.long()].flatten(1)
+
+    def tables(self, weights: Tensor) -> Tensor:
+        """(D,) -> (M, K): each centroid's inner product with its part of `weights`."""
+        return (self.centroids @ _parts(weights, self.centroids.shape[2])[..., None])[..., 0]

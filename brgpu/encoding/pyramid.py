@@ -1,0 +1,35 @@
+"""The eight regions of VISOR section 2.1: the whole image, three stripes and four quadrants.
+
+Their borders cut an image into 4 x 2 cells. Each descriptor is counted once, in its cell, and the
+regions are sums of cells.
+"""
+
+import torch
+from torch import Tensor
+
+_ROW_CUTS, _COLUMN_CUTS = (1 / 3, 1 / 2, 2 / 3), (1 / 2,)
+_REGIONS = [range(8), (0, 1), range(2, 6), (6, 7), (0, 2), (1, 3), (4, 6), (5, 7)]
+
+
+def split_cells(grid: Tensor, rows: Tensor, columns: Tensor) -> list[Tensor]:
+    """Cut a (B, rows, columns, ...) grid, whose centres are at these fractions of the image, in 8."""
+
+    def cuts(centres: Tensor, at: tuple[float, ...]) -> list[int]:
+        return [int((centres < cut).sum()) for cut in at]
+
+    bands = grid.tensor_split(cuts(rows, _ROW_CUTS), 1)
+    across = cuts(columns, _COLUMN_CUTS)
+    return [cell for band in bands for cell in band.tensor_split(across, 2)]
+
+
+def pool_regions(cells: Tensor) -> Tensor:
+    """(B, 8 cells, ...) sums -> (B, 8 regions, ...)."""
+    member = cells.new_tensor([[cell in region for cell in range(8)] for region in _REGIONS])
+    return (member @ cells.flatten(2)).view(cells.shape)
+
+
+def hellinger(regions: Tensor) -> Tensor:
+    """(B, R, ...) -> (B, D): signed square roots, with unit length in each region and in all."""
+    roots = regions.flatten(2).abs().sqrt_().copysign_(regions.flatten(2))
+    unit = torch.nn.functional.normalize
+    return unit(unit(roots, dim=2).flatten(1), dim=1)

@@ -1,0 +1,102 @@
+"""Branch&Rank's Figures 10 to 13 and its choice of C, train to val; and the sliding window."""
+
+import math
+import time
+from dataclasses import asdict
+from typing import Any
+
+from brgpu.detection.search import search, slide
+from brgpu.experiments.study import Study, percent
+from brgpu.experiments.trials import settings_for, summarise, train, trial
+from brgpu.pictures.plots import bar_plot
+
+_CLASSES = ("car", "cat", "horse", "tvmonitor")
+
+# name -> title, and for each variant: its options and the published mAP, where the text gives it.
+_FIGURES: dict[str, tuple[str, dict[str, tuple[dict[str, Any], float | None]]]] = {
+    "figure-10": (
+        "Figure 10: anchor planes",
+        {f"D = {d}": ({"planes": d}, {1: 17.0, 20: 21.4, 50: 21.9}.get(d)) for d in (1, 5, 20, 50)},
+    ),
+    "figure-11": (
+        "Figure 11: kernels",
+        {
+            "anchor planes, TF": ({}, 21.4),
+            "Gaussian, l2": ({"ranker": "gaussian", "normalisation": "l2"}, 17.2),
+            "Gaussian, TF": ({"ranker": "gaussian", "normalisation": "tf"}, 23.9),
+            "chi2, l2": ({"ranker": "chi2", "normalisation": "l2"}, 24.6),
+            "chi2, TF": ({"ranker": "chi2", "normalisation": "tf"}, None),
+        },
+    ),
+    "figure-12": (
+        "Figure 12: partition schemes",
+        {
+            "ls/lr": ({"scheme": "scale"}, None),
+            "ls/lr, shrinkage": ({"scheme": "scale-shrink"}, None),
+            "w/h, binary": ({"scheme": "binary"}, None),
+            "w/h, quadruple": ({}, 22.2),
+        },
+    ),
+    "figure-13": (
+        "Figure 13: tasks",
+        {f"T = {t}": ({"tasks": t}, {1: 16.5, 6: 22.2, 10: 21.3}.get(t)) for t in (1, 2, 4, 6, 10)},
+    ),
+}
+
+
+def _sliding_window(study: Study, name: str) -> None:
+    settings = settings_for(study, "anchor", False)
+
+    def compute() -> dict[str, Any]:
+        detector, val = train(study, settings, "train", [name]), study.split("val")
+        data = val.subset(i for i, names in enumerate(val.labels) if name in names or i % 8 == 0)
+        detector.detect_dataset(data)  # the features are then cached for both
+        results = {}
+        for label, strategy in (("best-first search", search), ("sliding window", slide)):
+            start = time.perf_counter()
+            found = detector.detect_dataset(data, strategy)
+            results[label] = summarise(found, data, [name]) | {
+                "ms": 1000 * (time.perf_counter() - start) / len(data)
+            }
+        return results
+
+    results = study.remember(["sliding", asdict(settings), name], ["train", "val"], compute)
+    study.table(
+        "sliding-window", f"A sliding window over the same ranker: {name}", ["", "AP10", "calls an image", "ms an image"],
+        [(label, percent(r["voc10"].values()), r["calls_per_lane"], r["ms"]) for label, r in results.items()],
+        "Tuned anchor planes, trained on train, on the val images with the class and an eighth of the rest. Features are cached.",
+    )  # fmt: skip
+
+
+def run(study: Study) -> None:
+    """Vary one thing at a time in the paper's setting."""
+    classes = study.classes(_CLASSES)
+    note = (
+        f"{study.describe('train', 'val')} Classes: {', '.join(classes)}; one seed; at most 1,000 negative "
+        "images in validation. The published means are over ten unnamed classes and three seeds."
+    )
+    usual = settings_for(study, "anchor", True).c
+    costs = {
+        f"C = {c:g}": ({"c": c}, None)
+        for c in (usual / math.sqrt(10), usual, usual * math.sqrt(10))
+    }
+    for name, (title, variants) in (_FIGURES | {"choice-of-c": ("The choice of C", costs)}).items():
+        rows = []
+        for label, (options, published) in variants.items():
+            settings = settings_for(study, **{"ranker": "anchor", "paper": True} | options)
+            result = trial(study, settings, "train", "val", classes)
+            rows.append(
+                (label, percent(result["voc10"].values()), published, result["calls_to_detection"])
+            )
+        study.table(name, title, ["", "mAP10", "published", "calls to a detection"], rows, note)
+        labels, ours, theirs, _ = zip(*rows, strict=True)
+        study.figure(
+            name,
+            bar_plot(
+                title,
+                labels,
+                {"brgpu": ours} | ({"published": theirs} if any(theirs) else {}),
+                "mAP10",
+            ),
+        )
+    _sliding_window(study, classes[0])

@@ -1,0 +1,93 @@
+"""Training and scoring one detector for an experiment."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from brgpu.datasets.dataset import Dataset
+from brgpu.detection.detector import Detections, Detector
+from brgpu.detection.settings import Settings
+from brgpu.detection.words import WordMaps
+from brgpu.experiments.study import Study
+from brgpu.experiments.vectors import content_key
+from brgpu.metrics.boxes import class_precisions, rank_detections
+from brgpu.storage.cache import Cache
+
+# So few images may all hold a truncated object.
+_QUICK = {
+    "rounds": 1,
+    "images_per_round": 10,
+    "class_images_per_round": 5,
+    "words": 100,
+    "root_sift": False,
+    "paper_protocol": False,
+}
+
+
+def settings_for(study: Study, ranker: str, paper: bool, **options: Any) -> Settings:
+    """A preset with `options`, cut down for a quick run."""
+    return Settings.preset(ranker, paper=paper).changed(**options | (_QUICK if study.quick else {}))
+
+
+def train(study: Study, settings: Settings, split: str, classes: list[str]) -> Detector:
+    """Every trial takes its vocabulary from `train`, so that each image's features are made once."""
+    images = study.split("train").images
+    words = Cache("vocabulary", settings.words, settings.root_sift).get_or_make(
+        content_key(images),
+        lambda: WordMaps.fit(images, settings.words, settings.root_sift, study.device, 0).bundle(),
+    )
+    vocabulary = WordMaps.from_bundle(words.to(study.device))
+    return Detector.train(
+        study.split(split),
+        classes=classes,
+        device=study.device,
+        vocabulary=vocabulary,
+        **asdict(settings),
+    )
+
+
+def summarise(found: list[Detections], data: Dataset, classes: list[str]) -> dict[str, Any]:
+    """AP by class, and the calls that detections took, down to where precision equals recall."""
+    ranked = rank_detections(found, data, classes)
+    after = torch.cat([f.found_after for f in found]).numpy()
+    calls = {name: after[r.rows[: r.positives]] for name, r in ranked.items() if len(r.rows)}
+    shown = "car" if "car" in ranked else next(iter(ranked))
+    best = ranked[shown]
+    return {
+        "voc07": class_precisions(ranked, "voc07"),
+        "voc10": class_precisions(ranked, "voc10"),
+        "calls_per_lane": float(np.mean([f.calls for f in found])) / len(classes),
+        "calls_to_detection": float(np.mean([c.mean() for c in calls.values()] or [0])),
+        "scatter": [
+            shown,
+            *(
+                v[: 2 * best.positives].tolist()
+                for v in (best.scores, after[best.rows], best.correct)
+            ),
+        ],
+    }
+
+
+def trial(
+    study: Study, settings: Settings, learn_on: str, score_on: str, classes: list[str]
+) -> dict[str, Any]:
+    """`summarise` one detector, with the seconds that training and detection took."""
+
+    def compute() -> dict[str, Any]:
+        from brgpu.detection.data import with_few_negatives
+
+        start = time.perf_counter()
+        detector = train(study, settings, learn_on, classes)
+        trained, data = time.perf_counter(), study.split(score_on)
+        if score_on == "val" and settings.paper_protocol:
+            data = with_few_negatives(data, classes, settings.seed)
+        found = detector.detect_dataset(data)
+        return summarise(found, data, classes) | {
+            "train_s": trained - start,
+            "detect_s": time.perf_counter() - trained,
+        }
+
+    return study.remember([asdict(settings), classes], [learn_on, score_on], compute)

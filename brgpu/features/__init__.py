@@ -1,0 +1,1 @@
+"""From image tensors to local features."""

@@ -1,0 +1,55 @@
+"""The one batched pass: decoding in threads, while the device works on the images before."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from brgpu.errors import ImageError
+from brgpu.images.decode import Fit
+from brgpu.images.load import Photo, Source, in_background, load_image
+from brgpu.kernels.runtime import scratch_bytes
+
+T = TypeVar("T")
+
+#: From (B, 3, H, W) uint8 images to one result for each.
+Extract = Callable[[Tensor], Tensor]
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items, and a last, shorter one."""
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def batch_size(device: torch.device) -> int:
+    """How many images to gather for `extract_all`."""
+    return max(8, scratch_bytes(device) >> 23)
+
+
+def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device) -> list[Tensor]:
+    """Run `extract` on photos of mixed sizes, in batches of one size."""
+    by_shape = defaultdict(list)
+    for i, photo in enumerate(photos):
+        by_shape[photo.pixels.shape].append(i)
+    results = {}
+    for shape, members in by_shape.items():
+        for batch in chunks(members, max(1, scratch_bytes(device) // (16 * shape.numel()))):
+            images = torch.stack([photos[i].pixels for i in batch]).to(device)
+            results.update(zip(batch, extract(images), strict=True))
+    return [results[i] for i in range(len(photos))]
+
+
+def extract_stream(
+    extract: Extract, sources: Iterable[Source | ImageError], fit: Fit, device: torch.device
+) -> Iterator[tuple[Photo, Tensor] | ImageError]:
+    """For each source, in order: its photo and result, or why it cannot be read."""
+    loaded = in_background(lambda source: load_image(source, fit), sources)  # type: ignore[arg-type]
+    for chunk in chunks(loaded, batch_size(device)):
+        results = iter(extract_all(extract, [p for p in chunk if isinstance(p, Photo)], device))
+        for photo in chunk:
+            yield (photo, next(results)) if isinstance(photo, Photo) else photo

@@ -1,0 +1,62 @@
+"""Random descriptors from a collection, to fit a vocabulary or a mixture on."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from brgpu.errors import BrgpuError, ImageError
+from brgpu.features.batches import Extract, extract_stream
+from brgpu.images.decode import Fit
+from brgpu.images.load import Source
+from brgpu.progress import progress
+
+
+def shuffled(sources: Sequence[Source], seed: int) -> list[Source]:
+    """`sources` in a random order."""
+    return random.Random(seed).sample(list(sources), len(sources))
+
+
+def sample_results(
+    extract: Extract, sources: Sequence[Source], fit: Fit, device: torch.device, images: int
+) -> list[Tensor]:
+    """What `extract` gives for the first `images` of `sources` that can be read."""
+    errors: list[ImageError] = []
+
+    def readable() -> Iterable[Tensor]:
+        for result in extract_stream(extract, sources, fit, device):
+            if isinstance(result, ImageError):
+                errors.append(result)
+            elif not result[0].drawn:
+                yield result[1]
+
+    samples = list(
+        progress(islice(readable(), images), "Sampling features", min(images, len(sources)))
+    )
+    if not samples:
+        raise BrgpuError(f"No image could be read. {errors[0] if errors else ''}".strip())
+    return samples
+
+
+def sample_descriptors(
+    grids: Callable[[Tensor], Iterable[Tensor]],
+    sources: Sequence[Source],
+    fit: Fit,
+    device: torch.device,
+    *,
+    count: int,
+    images: int,
+    seed: int,
+) -> Tensor:
+    """About (count, D) descriptors, from the first `images` of `sources` that can be read."""
+    generator = torch.Generator().manual_seed(seed)
+    each = -(-count // max(1, min(images, len(sources))))
+
+    def pick(batch: Tensor) -> Tensor:
+        flat = torch.cat([grid.flatten(1, 2) for grid in grids(batch)], 1)
+        size = min(each, flat.shape[1])
+        return flat[:, torch.randint(flat.shape[1], (size,), generator=generator).to(device)]
+
+    return torch.cat(sample_results(pick, sources, fit, device, images))

@@ -1,0 +1,98 @@
+"""Dense SIFT at several bin sizes (PHOW, VISOR section 2.1), as VLFeat's `vl_phow` defines it."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from brgpu.errors import BrgpuError
+from brgpu.kernels.blur import blur
+from brgpu.kernels.runtime import scratch_bytes
+from brgpu.kernels.sift_pool import grid_length, sift_pool
+
+
+def to_grey(images: Tensor) -> Tensor:
+    """(B, 3, H, W) -> (B, 1, H, W), with the weights of ITU-R 601."""
+    return 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+
+
+class DenseSIFT(nn.Module):
+    """Upright SIFT descriptors on a grid. Descriptors of all sizes share their centres.
+
+    Args:
+        sizes: Bin sizes, in pixels; a descriptor is four bins wide.
+        step: Pixels between centres.
+        colour: RGB-SIFT: describe each channel alone, and concatenate.
+        root: RootSIFT.
+
+    >>> descriptors, frames = DenseSIFT(sizes=[4])(torch.rand(2, 3, 20, 30))
+    >>> tuple(descriptors.shape), frames[:2].tolist()
+    ((2, 36, 128), [[6.0, 6.0, 4.0], [8.0, 6.0, 4.0]])
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int] = (4, 6, 8, 10),
+        step: int = 2,
+        *,
+        colour: bool = False,
+        root: bool = False,
+    ) -> None:
+        from kornia.feature import DenseSIFTDescriptor
+
+        super().__init__()
+        if not sizes or min(*sizes, step) < 1:
+            raise BrgpuError(f"Bin sizes and step must be positive, got {sizes} and {step}.")
+        self.sizes, self.step, self.colour, self.root = tuple(sizes), step, colour, root
+        self._histograms = DenseSIFTDescriptor().get_gradient_histograms
+
+    def _offset(self, size: int) -> int:
+        return math.floor(1.5 * (max(self.sizes) - size))
+
+    def centres(self, pixels: int, size: int) -> Tensor:
+        """The descriptors' 0-based centres along an axis of this many pixels, on the CPU."""
+        count = grid_length(pixels, size, self.step, self._offset(size))
+        return self._offset(size) + 1.5 * size + self.step * torch.arange(count)
+
+    @torch.no_grad()
+    def grids(self, images: Tensor, *, int8: bool = False) -> Iterator[Tensor]:
+        """For each bin size, the (B, rows, columns, 128 or 384) descriptors of `images`."""
+        if images.ndim != 4 or images.shape[1] not in (1, 3):
+            raise BrgpuError(f"Need images of shape (B, 1 or 3, H, W), got {tuple(images.shape)}.")
+        images = images / 255 if images.dtype == torch.uint8 else images.float()
+        if self.colour:
+            images = images.expand(-1, 3, -1, -1)
+        elif images.shape[1] == 3:
+            images = to_grey(images)
+        images = images.contiguous()
+        height, width = images.shape[2:]
+        # kornia makes some twenty temporaries the size of its input.
+        together = max(1, scratch_bytes(images.device) // (80 * height * width))
+        for size in self.sizes:
+            sigma = size / 6
+            t = torch.arange(-math.ceil(4 * sigma), math.ceil(4 * sigma) + 1, device=images.device)
+            planes = blur(images, torch.softmax(-0.5 * (t / sigma) ** 2, 0)).view(
+                -1, 1, height, width
+            )
+            parts = [self._histograms(part) for part in planes.split(together)]
+            maps = (parts[0] if len(parts) == 1 else torch.cat(parts)).unflatten(
+                0, images.shape[:2]
+            )
+            yield sift_pool(maps, size, self.step, self._offset(size), root=self.root, int8=int8)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Describe (B, 1 or 3, H, W) images in [0, 1].
+
+        Returns:
+            descriptors: (B, N, 128) float32, or 384 wide with `colour`; by size, then row, then
+                column. Each has unit length, or is zero where the contrast is low.
+            frames: (N, 3) float32: the centre's 0-based x and y, and the bin size.
+        """
+        grids = [grid.flatten(1, 2) for grid in self.grids(images)]
+        height, width = images.shape[2:]
+        frames = torch.cat([
+            torch.cartesian_prod(self.centres(height, s), self.centres(width, s), torch.tensor([1.0 * s]))
+            for s in self.sizes
+        ])  # fmt: skip
+        return torch.cat(grids, 1), frames[:, [1, 0, 2]].to(images.device)

@@ -1,0 +1,161 @@
+"""The one loader: files, PIL images, arrays and tensors to upright RGB tensors."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeGuard, TypeVar, Union
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from brgpu.errors import BrgpuError, ImageError
+from brgpu.images.colour import from_array
+from brgpu.images.decode import Fit, Size, decode, make_upright, opened, upright_size
+from brgpu.images.video import frame_at
+from brgpu.images.walk import File, find_images
+from brgpu.storage.atomic import PathLike
+
+#: A path (a hit is one), a PIL image, a (C, H, W) tensor, an (H, W, C) array or a `Crop`.
+Source = Union[PathLike, Image.Image, Tensor, np.ndarray[Any, Any], "Crop"]
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Photo:
+    """A loaded image."""
+
+    pixels: Tensor  #: (3, H, W) uint8, upright, on the CPU
+    size: Size  #: upright (width, height) of the original
+    path: str | None = None
+    drawn: bool = False  #: whether it is one of brgpu's own exports
+
+    def to_pil(self) -> Image.Image:
+        """The pixels as a PIL image."""
+        return Image.fromarray(self.pixels.permute(1, 2, 0).numpy())
+
+
+@dataclass(frozen=True)
+class Crop:
+    """A part of an image: x0, y0, x1, y1 in its upright original pixels."""
+
+    image: Source
+    box: Sequence[float]
+
+
+def is_path(source: object) -> TypeGuard[PathLike]:
+    """Whether `source` names a file or folder."""
+    return isinstance(source, str | os.PathLike)
+
+
+def is_still_file(source: object) -> TypeGuard[PathLike]:
+    """Whether `source` is a whole file. A path with a `time`, such as a video hit, is one frame."""
+    return is_path(source) and getattr(source, "time", None) is None
+
+
+def _from_memory(source: object) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if is_path(source):
+        return frame_at(os.fspath(source), source.time)  # type: ignore[union-attr]
+    if isinstance(source, Crop):
+        whole = load_image(source.image).to_pil()
+        x0, y0, x1, y1 = (
+            min(max(round(float(v)), 0), n) for v, n in zip(source.box, whole.size * 2, strict=True)
+        )
+        if x1 <= x0 or y1 <= y0:
+            raise BrgpuError(
+                f"The crop {tuple(source.box)} holds nothing of a {whole.width}x{whole.height} image."
+            )
+        return whole.crop((x0, y0, x1, y1))
+    if not isinstance(source, Tensor | np.ndarray):
+        raise BrgpuError(
+            f"An image is a path, PIL image, tensor or array, not {type(source).__name__}."
+        )
+    values, shape = source, tuple(source.shape)
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.is_floating_point() else values).numpy()
+    if values.ndim == 3 and shape[0] <= 4 and (isinstance(source, Tensor) or shape[2] > 4):
+        values = np.moveaxis(values, 0, -1)
+    if not values.size or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] <= 4)):
+        raise BrgpuError(f"An image has the shape (C, H, W), (H, W, C) or (H, W), not {shape}.")
+    return from_array(values)
+
+
+def load_image(source: Source, fit: Fit | None = None) -> Photo:
+    """Load one image, at the size that `fit` asks for. A bad file raises `ImageError`."""
+    path, drawn = None, False
+    if isinstance(source, str | os.PathLike):
+        path = os.fspath(source)
+    if path is not None and is_still_file(source):
+        image, size, drawn = decode(path, fit)
+    else:
+        image, size = make_upright(_from_memory(source), fit, own=False)
+    return Photo(torch.from_numpy(np.array(image)).permute(2, 0, 1), size, path, drawn)
+
+
+def image_size(source: Source) -> Size:
+    """The upright (width, height); of a file, from its header."""
+    if is_still_file(source):
+        with opened(os.fspath(source)) as image:
+            return upright_size(image)
+    return upright_size(_from_memory(source))
+
+
+def longest_side(pixels: int, *, enlarge: bool = False, least: int = 1, multiple: int = 1) -> Fit:
+    """A `Fit` to at most (or, with `enlarge`, exactly) `pixels` on the longer side.
+
+    Each side is then raised to `least` and rounded to a `multiple`.
+    """
+
+    def fit(size: Size) -> Size:
+        scale = pixels / max(size) if enlarge else min(1, pixels / max(size))
+        width, height = (round(max(side * scale, least) / multiple) * multiple for side in size)
+        return width, height
+
+    return fit
+
+
+def as_list(sources: Any) -> list[Any]:
+    """One source or many, as a list. A 4-D tensor or array is a batch."""
+    if sources is None:
+        return []
+    if isinstance(sources, Tensor | np.ndarray):
+        return [sources] if sources.ndim in (0, 2, 3) else list(sources)
+    return list(sources) if isinstance(sources, Iterable) and not is_path(sources) else [sources]
+
+
+def expand(sources: Any) -> Iterator[tuple[Source | ImageError, bool]]:
+    """Yield each image among `sources`, and whether it was found in a folder, not named itself."""
+    for source in as_list(sources):
+        if is_path(source) and not os.path.isfile(source):
+            for found in find_images([source]):
+                yield found.path if isinstance(found, File) else found, True
+        else:
+            yield source, False
+
+
+def in_background(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U | ImageError]:
+    """`map` in threads, in order, a few items ahead. An `ImageError` is yielded, not raised."""
+
+    def attempt(item: T) -> U | ImageError:
+        try:
+            return item if isinstance(item, ImageError) else work(item)
+        except ImageError as error:
+            return error
+
+    threads = min(torch.get_num_threads(), 16)
+    pending: deque[Future[U | ImageError]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(attempt, item))
+            if len(pending) > 8 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

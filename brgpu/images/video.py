@@ -1,0 +1,153 @@
+"""Frames of videos, sampled by shot and time, as a player shows them."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from brgpu.errors import BrgpuError, ImageError
+from brgpu.images.decode import check_size
+
+#: Seconds between the frames taken from one shot.
+SAMPLING_STEP = 2.0
+
+# Containers only: playlists and other formats that refer to further files are never opened.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,mxf,dv"
+_LOOK_EVERY = 0.08  # seconds between the frames that are compared
+_CUT, _OVER_MOTION = (
+    18.0,
+    2.5,
+)  # a cut changes grey levels by this much, and by more than motion did
+
+
+@dataclass
+class Shot:
+    """From one cut to the next, in seconds. `end` grows while the shot is being read."""
+
+    start: float
+    end: float
+
+
+@dataclass
+class Frame:
+    """A picture, and when a player shows it."""
+
+    image: Image.Image
+    time: float
+    shot: Shot
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[Any, Any, float]]:
+    """The container, its video stream, and the timestamp that a player shows as 0:00."""
+    try:
+        import av
+    except ImportError as error:
+        raise ImageError(path, "no decoder for video; install the package 'av'") from error
+    try:
+        with (
+            open(path, "rb") as file,
+            av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
+        ):
+            cover = av.stream.Disposition.attached_pic
+            streams = [s for s in container.streams.video if not s.disposition & cover]
+            if not streams:
+                raise BrgpuError("no video track")
+            if streams[0].codec_context is None:
+                raise BrgpuError("no decoder for its video format")
+            check_size(streams[0].width * streams[0].height)
+            streams[0].thread_type = "AUTO"
+            yield container, streams[0], (container.start_time or 0) / av.time_base
+    except (av.FFmpegError, OSError, BrgpuError) as error:
+        raise ImageError(path, getattr(error, "strerror", None) or str(error)) from error
+
+
+def _timed(container: Any, stream: Any, zero: float) -> Iterator[tuple[float, Any]]:
+    for number, frame in enumerate(container.decode(stream)):
+        time = (
+            number / float(stream.guessed_rate or 25) if frame.time is None else frame.time - zero
+        )
+        yield round(time, 6), frame
+
+
+def _as_shown(frame: Any, stream: Any) -> Image.Image:
+    width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
+    image: Image.Image = frame.to_image(width=width, height=frame.height)
+    return image.rotate(frame.rotation, expand=True)
+
+
+def _declared_end(container: Any, stream: Any, zero: float) -> float:
+    if stream.duration:
+        return float((stream.duration + (stream.start_time or 0)) * stream.time_base) - zero
+    if tag := stream.metadata.get("DURATION"):  # Matroska's, as H:MM:SS
+        return (
+            float(sum(float(part) * 60**i for i, part in enumerate(reversed(tag.split(":")))))
+            - zero
+        )
+    return (container.duration or 0) / 1e6 - zero if len(container.streams) == 1 else 0.0
+
+
+def sample_frames(path: str) -> Iterator[Frame]:
+    """One frame from each `SAMPLING_STEP` of each shot, holding only a few in memory.
+
+    A video that breaks off raises `ImageError` after its good part.
+    """
+    with _opened(path) as (container, stream, zero):
+        import av
+
+        shrink = av.video.reformatter.VideoReformatter()
+        shot, held, seen, failure = None, None, None, None
+        looked = window = 0.0
+        motion: deque[float] = deque([0.0], maxlen=5)
+        try:
+            for time, frame in _timed(container, stream, zero):
+                cut = shot is None
+                if cut or time - looked >= _LOOK_EVERY:
+                    small = (
+                        shrink.reformat(frame, 32, 18, "rgb24", interpolation="AREA")
+                        .to_ndarray()
+                        .astype(np.int16)
+                    )
+                    if seen is not None:
+                        change = float(np.abs(small - seen).mean())
+                        cut = change > max(_CUT, _OVER_MOTION * float(np.median(motion)))
+                        motion.append(change)
+                    seen, looked = small, time
+                if shot is None or cut or time - window >= SAMPLING_STEP:
+                    if held and shot:
+                        yield Frame(_as_shown(held[1], stream), held[0], shot)
+                    shot, window = Shot(time, time) if cut or shot is None else shot, time
+                    held = time, frame
+                elif (
+                    looked == time and time - window <= SAMPLING_STEP / 2
+                ):  # known to be of this shot
+                    held = time, frame
+                shot.end = time + float((frame.duration or 0) * frame.time_base)
+        except av.FFmpegError as error:
+            failure = error.strerror
+        if not (held and shot):
+            raise BrgpuError(failure or "no frames")
+        yield Frame(_as_shown(held[1], stream), held[0], shot)
+        if failure or shot.end < _declared_end(container, stream, zero) - 1:
+            raise BrgpuError(f"cut short at {shot.end:.1f} s; the part before is kept")
+
+
+def frame_at(path: str, time: float) -> Image.Image:
+    """The frame that is on the screen at `time` seconds."""
+    with _opened(path) as (container, stream, zero):
+        for back in (0, 10, 1e9):  # some containers seek to a point after the key frame
+            container.seek(int((max(time - back, -1) + zero) / stream.time_base), stream=stream)
+            shown = None
+            for at, frame in _timed(container, stream, zero):
+                if at > time + 1e-4:
+                    break
+                shown = frame
+                if at > time - 1e-4:
+                    break
+            if shown is not None:
+                return _as_shown(shown, stream)
+        raise BrgpuError(f"no frame at {time:.2f} s")

@@ -1,0 +1,125 @@
+"""Finding the images in folders."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from brgpu.errors import BrgpuError, ImageError, MissingError
+from brgpu.storage.atomic import PathLike
+
+RAW_SUFFIXES = frozenset(
+    ".3fr .arw .cr2 .cr3 .crw .dng .erf .kdc .mrw .nef .nrw .orf .pef .raf .raw .rw2 .sr2 .srw "
+    ".x3f".split()
+)
+IMAGE_SUFFIXES = RAW_SUFFIXES | frozenset(
+    ".apng .avif .bmp .gif .heic .heif .hif .j2k .jfif .jp2 .jpe .jpeg .jpg .jxl .mpo .pbm .pfm "
+    ".pgm .png .pnm .ppm .psd .tga .tif .tiff .webp".split()
+)
+VIDEO_SUFFIXES = frozenset(
+    ".3gp .avi .dv .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .webm .wmv".split()
+)
+#: A folder that holds a file of this name is passed over. Exported copies get one.
+IGNORE_MARK = ".brgpu-ignore"
+# Not worth opening, or (.thm, .part) an image that is no photo of its own.
+_SIDECARS = frozenset(".aae .csv .json .md .part .thm .txt .xml .xmp .yaml".split())
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_SYSTEM_FOLDERS = frozenset({"@eaDir", "__MACOSX", "$RECYCLE.BIN", "#recycle", "lost+found"})
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A file that a walk found."""
+
+    path: str
+    size: int
+    mtime_ns: int
+
+
+def is_video(path: str) -> bool:
+    """Whether a file is named as a video."""
+    return os.path.splitext(path)[1].lower() in VIDEO_SUFFIXES
+
+
+def _is_media(path: str, video: bool) -> bool:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in IMAGE_SUFFIXES or suffix in _SIDECARS:
+        return suffix in IMAGE_SUFFIXES
+    if suffix in VIDEO_SUFFIXES:
+        return video
+    try:
+        with open(path, "rb") as file:
+            start = file.read(12)
+    except OSError:
+        return False
+    return start.startswith(_SIGNATURES) or start[8:] == b"WEBP"
+
+
+def walk(
+    roots: Iterable[PathLike], *, video: bool = False, once: bool = True
+) -> Iterator[File | ImageError]:
+    """Yield the images (and with `video`, videos) under `roots` in name order, and an error for what cannot be reached.
+
+    Links are followed last, so that a file goes by its own name if it has one here, and (with `once`)
+    each real file comes once. Hidden files and folders are passed over. A root that is a file is taken
+    whatever its name.
+    """
+    seen: set[str] = set()  # real paths of folders, and of files reached other than by their folder
+    links: list[str] = []
+
+    def visit(path: str, real: str, *, named: bool, listed: bool) -> Iterator[File | ImageError]:
+        if real in seen:
+            return
+        try:
+            info = os.stat(path)
+            if stat.S_ISDIR(info.st_mode):
+                seen.add(real)
+                yield from enter(path, real, named)
+            elif stat.S_ISREG(info.st_mode) and (named or _is_media(path, video)):
+                if not listed:
+                    seen.add(real)
+                yield File(path, info.st_size, info.st_mtime_ns)
+        except OSError as error:
+            dead = isinstance(error, FileNotFoundError) and os.path.islink(path)
+            yield ImageError(path, "dead link" if dead else error.strerror or str(error))
+
+    def enter(folder: str, real: str, named: bool) -> Iterator[File | ImageError]:
+        with os.scandir(folder) as entries:
+            ordered = sorted(entries, key=lambda entry: entry.name)
+        if not named and any(entry.name == IGNORE_MARK for entry in ordered):
+            return
+        for entry in ordered:
+            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+                continue
+            if entry.is_symlink():
+                links.append(entry.path)
+            else:
+                yield from visit(entry.path, real + os.sep + entry.name, named=False, listed=True)
+
+    def follow(path: str, *, named: bool) -> Iterator[File | ImageError]:
+        real = os.path.realpath(path)
+        if not once and os.path.isfile(real):
+            yield from visit(path, path, named=named, listed=True)
+        elif not (os.path.dirname(real) in seen and _is_listed(real, video)):
+            yield from visit(path, real, named=named, listed=False)
+
+    for root in map(os.fspath, roots):
+        if not os.path.exists(root):
+            raise MissingError(f"There is no file or folder {root}.")
+        yield from follow(root, named=True)
+    for link in links:  # grows as linked folders are entered
+        yield from follow(link, named=False)
+
+
+def _is_listed(path: str, video: bool) -> bool:
+    return not Path(path).name.startswith(".") and os.path.isfile(path) and _is_media(path, video)
+
+
+def find_images(roots: Iterable[PathLike], *, video: bool = False) -> list[File | ImageError]:
+    """`walk`, but a root without any image is an error."""
+    roots = list(roots)
+    for root in roots:
+        if not any(isinstance(found, File) for found in walk([root], video=video)):
+            raise BrgpuError(f"There are no images in {os.fspath(root)}.")
+    return list(walk(roots, video=video))

@@ -1,0 +1,81 @@
+"""Scoring detections against a dataset, as the VOC devkit does."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from brgpu.datasets.dataset import Dataset
+from brgpu.datasets.entry import Entry
+from brgpu.errors import BrgpuError
+from brgpu.metrics.precision import Array, average_precision
+
+
+class Boxes(Protocol):
+    """What was found in one image."""
+
+    boxes: Tensor  #: (n, 4) xyxy
+    scores: Tensor
+    labels: list[str]
+
+
+@dataclass
+class Ranked:
+    """One class's detections over a dataset, best first, less those on ignored objects."""
+
+    scores: Array
+    correct: Array
+    rows: Array  #: each one's place among all images' detections, taken in order
+    positives: int
+
+
+def iou(a: Array, b: Array) -> Array:
+    """(N, 4), (M, 4) xyxy -> (N, M) intersection over union."""
+    shared = (
+        (np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]))
+        .clip(0)
+        .prod(2)
+    )
+    area_a, area_b = ((v[:, 2:] - v[:, :2]).prod(1) for v in (a, b))
+    result: Array = shared / np.maximum(area_a[:, None] + area_b - shared, 1e-12)
+    return result
+
+
+def _match(found: Boxes, truth: Entry, least: float) -> Array:
+    """For each detection: 1 if it is the first on an object, -1 if on an ignored one, else 0."""
+    verdicts = np.zeros(len(found.labels), np.int8)
+    if not len(verdicts) or not truth.names:
+        return verdicts
+    overlaps = iou(found.boxes.double().numpy(), truth.boxes.double().numpy())
+    overlaps[np.array(found.labels)[:, None] != np.array(truth.names)] = -1
+    order = np.argsort(-found.scores.numpy(), kind="stable")
+    order = order[overlaps.max(1)[order] >= least]
+    objects = overlaps.argmax(1)[order]
+    verdicts[order[np.unique(objects, return_index=True)[1]]] = 1
+    verdicts[order[np.array(truth.ignore)[objects]]] = -1
+    return verdicts
+
+
+def rank_detections(
+    detections: Iterable[Boxes], data: Dataset, classes: Sequence[str], *, overlap: float = 0.5
+) -> dict[str, Ranked]:
+    """Judge one set of detections for each image. Classes without a true box are left out."""
+    counts = data.counts()
+    if not any(counts.get(name) for name in classes):
+        raise BrgpuError(f"The dataset has no box of {', '.join(classes)}.")
+    parts = [
+        (found.scores.numpy(), np.array(found.labels, str), _match(found, truth, overlap))
+        for found, truth in zip(detections, data.entries, strict=True)
+    ]
+    scores, labels, verdicts = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(-scores, kind="stable")
+    order = order[verdicts[order] >= 0]
+    rows = {name: order[labels[order] == name] for name in classes if counts.get(name)}
+    return {name: Ranked(scores[r], verdicts[r] == 1, r, counts[name]) for name, r in rows.items()}
+
+
+def class_precisions(ranked: dict[str, Ranked], metric: str) -> dict[str, float]:
+    """Each class's AP, from 0 to 1."""
+    return {name: average_precision(r.correct, r.positives, metric) for name, r in ranked.items()}

@@ -1,0 +1,1 @@
+"""Grids of hits, drawn boxes and plots."""

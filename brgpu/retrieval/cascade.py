@@ -1,0 +1,150 @@
+"""Ranking a collection by a weight vector (VISOR section 3): coarse codes, PQ codes, full vectors.
+
+Each stage re-ranks the best of the stage before, and doubles that shortlist until its second half
+adds next to nothing. So a query that the short codes serve badly costs time, not results.
+"""
+
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+
+import torch
+from torch import Tensor
+
+from brgpu.encoding.pq import ProductQuantiser
+from brgpu.retrieval.faiss_scan import Scanner, make_scanner
+from brgpu.retrieval.quantisers import Quantisers, byte_tables
+from brgpu.retrieval.store import Store
+from brgpu.retrieval.vectors import scan_codes
+
+#: The shortlist is judged by at least this many best items; fewer would make the test noisy.
+WATCHED = 200
+
+_LATE = 0.005  # the share of them that the shortlist's second half may hold
+_DEPTH = 2**14  # rows asked of the coarse stage at first; each further scan costs as much again
+
+#: From a count to that many of a stage's best rows, in order, or fewer if there are no more.
+Ordered = Callable[[int], Tensor]
+
+
+def top(rows: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The best k rows and their scores. Ties go to the lower row."""
+    if k < len(rows):
+        near = scores >= scores.topk(k, sorted=False).values.min()
+        rows, scores = rows[near], scores[near]
+    rows, order = rows.sort()
+    scores, best = scores[order].sort(descending=True, stable=True)
+    return rows[best[:k]], scores[:k]
+
+
+def narrow(
+    ordered: Ordered,
+    score: Callable[[Tensor], Tensor],
+    k: int,
+    first: int,
+    everything: Callable[[], Tensor],
+    total: int,
+) -> tuple[Tensor, Tensor]:
+    """Rows and their `score`s that very likely include the best k of `everything`, `total` rows."""
+    count, rows, scores = first, None, None
+    while count <= total // 3:
+        fresh = ordered(count)
+        if rows is None or scores is None:
+            rows, scores = fresh, score(fresh)
+        else:  # a deeper scan may order near-ties differently
+            same = torch.equal(fresh[: len(rows)], rows)
+            fresh = fresh[len(rows) :] if same else fresh[~torch.isin(fresh, rows)]
+            rows, scores = torch.cat([rows, fresh]), torch.cat([scores, score(fresh)])
+        if (
+            len(rows) >= k
+            and (scores.topk(k, sorted=False).indices >= len(rows) // 2).sum() <= _LATE * k
+        ):
+            return rows, scores
+        count *= 2
+    rows = everything()
+    return rows, score(rows)
+
+
+class Cascade:
+    """Searches one state of an index."""
+
+    def __init__(self, store: Store, hidden: Tensor, device: torch.device) -> None:
+        self.store, self.device, self._hidden = store, device, hidden.to(device)
+        for column in (store.coarse, store.fine, store.vectors.column):
+            column.move_to(device)
+
+    @cached_property
+    def _quantisers(self) -> Quantisers:
+        return Quantisers.load(self.store, self.device)
+
+    @cached_property
+    def _scanner(self) -> Scanner | None:
+        return make_scanner(self.store.coarse, self.device)
+
+    def visible(self, first: int = 0, last: int | None = None) -> Tensor:
+        """The rows in a range that are not hidden."""
+        return self.shown(
+            torch.arange(first, len(self.store) if last is None else last, device=self.device)
+        )
+
+    def shown(self, rows: Tensor) -> Tensor:
+        """`rows`, less the hidden ones."""
+        return rows[~torch.isin(rows, self._hidden)] if len(self._hidden) else rows
+
+    def _coarse(self, weights: Tensor, among: Tensor | None) -> Ordered:
+        tables, coded = self._quantisers.tables(weights), len(self.store.coarse)
+
+        @cache
+        def scan() -> tuple[Tensor, Tensor]:
+            rows = self.visible(0, coded) if among is None else among
+            return rows, scan_codes(self.store.coarse, byte_tables(tables), rows)
+
+        @cache
+        def best(depth: int) -> Tensor:
+            if among is None and len(self._hidden) <= coded // 8 and self._scanner:
+                found = self._scanner.best(tables, min(depth + len(self._hidden), coded))
+                if found is not None:
+                    return self.shown(found)
+            rows, scores = scan()
+            return rows[scores.topk(min(depth, len(rows))).indices]
+
+        def ordered(count: int) -> Tensor:
+            depth = _DEPTH
+            while depth < count:
+                depth *= 4
+            return best(depth)[:count]
+
+        return ordered
+
+    def search(
+        self, weights: Tensor, k: int, among: Tensor | None = None, exact: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The best k visible rows, of all or `among` these, and their exact scores."""
+        score = partial(self.store.vectors.score, weights)
+        coded = 0 if exact else len(self.store.coarse)
+        if among is None:
+            rest, total = self.visible(coded), coded - int((self._hidden < coded).sum())
+        else:
+            rest, among = among[among >= coded], among[among < coded]
+            total = len(among)
+        rows, scores = rest, score(rest)  # items that have no codes yet
+        if total:
+            found = self._shortlist(weights, max(k, WATCHED), among, total)
+            rows, scores = torch.cat([found[0], rows]), torch.cat([found[1], scores])
+        return top(rows, scores, k)
+
+    def _shortlist(
+        self, weights: Tensor, k: int, among: Tensor | None, total: int
+    ) -> tuple[Tensor, Tensor]:
+        def everything() -> Tensor:
+            return self.visible(0, len(self.store.coarse)) if among is None else among
+
+        exact, coarse = partial(self.store.vectors.score, weights), self._coarse(weights, among)
+        first = 1 << (10 * k).bit_length()
+        if self._quantisers.fine is None:
+            return narrow(coarse, exact, k, first, everything, total)
+        fine = partial(
+            scan_codes, self.store.fine, ProductQuantiser(self._quantisers.fine).tables(weights)
+        )
+        rows, scores = narrow(coarse, fine, k, first, everything, total)
+        rows = rows[scores.argsort(descending=True)]
+        return narrow(lambda count: rows[:count], exact, k, 3 * k, lambda: rows, len(rows))

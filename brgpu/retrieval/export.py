@@ -1,0 +1,74 @@
+"""Writing hits as tables and as copied files."""
+
+import csv
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from brgpu.errors import BrgpuError, MissingError
+from brgpu.images.load import is_still_file, load_image
+from brgpu.images.walk import IGNORE_MARK
+from brgpu.pictures.save import save_picture
+from brgpu.progress import progress
+from brgpu.storage.atomic import PathLike, refuse_existing, replacing
+
+_KINDS = {".csv": "table", ".json": "table", ".png": "sheet", ".jpg": "sheet", ".jpeg": "sheet"}
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def check_target(target: PathLike, force: bool) -> str:
+    """Whether `target` is to be a "table", a "sheet" or a folder of "copies". Call it early."""
+    path = Path(target)
+    if kind := _KINDS.get(path.suffix.lower()):
+        refuse_existing(path, force)
+        return kind
+    if path.exists() and not path.is_dir():
+        raise BrgpuError(f"{path} is a file; copies need a folder.")
+    if path.is_dir() and any(path.iterdir()):
+        # Copies in a folder of the user's own could replace files, and would be indexed.
+        if not (path / IGNORE_MARK).exists():
+            raise BrgpuError(f"{path} holds other files; choose a new or empty folder.")
+        if not force:
+            raise BrgpuError(f"{path} exists; choose another name, or add to it with --force.")
+    return "copies"
+
+
+def _as_text(value: Any) -> Any:
+    """Keep a spreadsheet from running a name as a formula. Absolute paths never need it."""
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA) else value
+    )
+
+
+def write_table(rows: list[dict[str, Any]], target: PathLike) -> None:
+    """CSV or JSON, by the suffix. A path that is not UTF-8 keeps its bytes."""
+    with replacing(target) as temporary:
+        if Path(target).suffix.lower() == ".json":
+            temporary.write_text(json.dumps(rows, indent=1))
+            return
+        with temporary.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+            writer = csv.writer(file)
+            writer.writerow(rows[0] if rows else ("path", "score", "time"))
+            writer.writerows(map(_as_text, row.values()) for row in rows)
+
+
+def copy_files(hits: Sequence[Any], target: PathLike) -> None:
+    """Copy photos, and save video hits' frames, under names that start with the rank."""
+    if gone := next((hit for hit in hits if not os.path.isfile(hit)), None):
+        raise MissingError(f"Cannot copy {gone.path}: it is not there.")
+    folder = Path(target)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / IGNORE_MARK).touch()
+    for rank, hit in enumerate(progress(hits, "Copying"), 1):
+        source = Path(hit)
+        stem = f"{rank:04}_{os.fsdecode(os.fsencode(source.stem)[:200])}"
+        if is_still_file(hit):
+            with replacing(folder / (stem + source.suffix), durable=False) as temporary:
+                shutil.copy2(source, temporary)
+        else:
+            save_picture(
+                load_image(hit).to_pil(), folder / f"{stem}_{hit.time:.2f}s.jpg", force=True
+            )

@@ -1,0 +1,303 @@
+"""The index that users hold."""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brgpu.devices import Device, choose_device
+from brgpu.encoding.encoder import Encoder
+from brgpu.encoding.registry import restore_encoder
+from brgpu.errors import BrgpuError
+from brgpu.images.load import as_list, expand, is_path
+from brgpu.retrieval import building, catalogue, learning, store
+from brgpu.retrieval.concept import Concept, same_vectors
+from brgpu.retrieval.examples import check_text, example_vectors, item_id
+from brgpu.retrieval.hits import Hit, Hits
+from brgpu.retrieval.ingest import Report, as_matrix, float_blocks
+from brgpu.retrieval.instance import ENOUGH_INLIERS, Verifier
+from brgpu.retrieval.ranking import rank
+from brgpu.retrieval.senses import find_senses
+from brgpu.retrieval.snapshot import Snapshot
+from brgpu.storage.atomic import PathLike
+from brgpu.storage.bundle import Bundle
+
+_BARE_DUPLICATES = 0.98  # the cosine at which an index of bare vectors folds
+
+
+@dataclass
+class Sense:
+    """One meaning of a query: its concept, and its best hits to tell it by."""
+
+    concept: Concept
+    hits: Hits
+
+
+class Index:
+    """A searchable collection in a folder. Each call sees the last commit, from any process."""
+
+    def __init__(self, path: PathLike, device: Device = None) -> None:
+        self.path, self.device = Path(os.path.abspath(path)), choose_device(device)
+        #: What the last `build` or `add` of this object did.
+        self.report = Report()
+        store.require(self.path)
+        self._lock = threading.Lock()
+        self._state: Snapshot | None = None
+        self._meta = self._snapshot.store.meta
+
+    @classmethod
+    def open(cls, path: PathLike, *, device: Device = None) -> "Index":
+        """Open an index. Its vectors are mapped, not read."""
+        return cls(path, device)
+
+    @classmethod
+    def build(
+        cls, folders: PathLike | Sequence[PathLike], out: PathLike, *,
+        encoder: Encoder | PathLike | None = None, device: Device = None,
+    ) -> "Index":  # fmt: skip
+        """Index the photos and videos in `folders`. If `out` is an index, add what is new to it.
+
+        `encoder` is siglip (the default), dinov2, bow, bow300, fisher, picodes, a model id or
+        folder, another index's `encoder`, or a file that one was saved to.
+        """
+        path, chosen = Path(os.path.abspath(out)), choose_device(device)
+        roots, found = building.find_files(folders)
+        if store.exists(path):
+            index = cls(path, chosen)
+            building.check_same_encoder(index.encoder, encoder, index.encoder_identity)
+        else:
+            made = building.create_for_files(path, encoder, found, chosen)
+            index = cls(path, chosen)
+            index.encoder = made
+        index.report = building.add_files(path, index.encoder, roots, found)
+        return index
+
+    @classmethod
+    def from_vectors(
+        cls,
+        vectors: Any,
+        out: PathLike,
+        *,
+        names: Sequence[object] | None = None,
+        device: Device = None,
+    ) -> "Index":
+        """A new index of (N, D) vectors, scored as they are. Row i has the id i and the path `names[i]`."""
+        path, chosen = Path(os.path.abspath(out)), choose_device(device)
+        report = building.create_from_vectors(path, as_matrix(vectors), names, chosen)
+        index = cls(path, chosen)
+        index.report = report
+        return index
+
+    def add(self, more: Any, *, names: Sequence[object] | None = None) -> Report:
+        """Add folders or files or, to an index of vectors, an (n, D) batch."""
+        if all(map(is_path, [more] if isinstance(more, Tensor | np.ndarray) else as_list(more))):
+            self.report = building.add_files(self.path, self.encoder, *building.find_files(more))
+        elif self.encoder:
+            raise BrgpuError(
+                f"This index holds {self.encoder_identity} vectors of files; give it folders or files."
+            )
+        else:
+            self.report = building.add_matrix(self.path, as_matrix(more), names, self.device)
+        return self.report
+
+    def compress(self) -> None:
+        """Train the cascade's codes now, even if the collection is too small to gain from them."""
+        building.compress(self.path, self.device)
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        with self._lock, catalogue.transaction(self.path) as source:
+            meta, known = source.meta(), self._state and self._state.store.meta
+            if known and known["id"] != meta.get("id"):
+                raise BrgpuError(f"The index {self.path} was replaced by another; open it again.")
+            if self._state is None or known != meta:
+                self._state = Snapshot(self.path, source, self.device)
+            return self._state
+
+    @cached_property
+    def encoder(self) -> Encoder | None:
+        """What made its vectors; None for `from_vectors`."""
+        if not self._meta["has_encoder"]:
+            return None
+        if not (path := self.path / store.ENCODER).exists():
+            raise BrgpuError(f"The index {self.path} is damaged: {store.ENCODER} is missing.")
+        encoder = restore_encoder(Bundle.load(path, "encoder"), self.device)
+        self._check(encoder.identity, store.ENCODER)
+        return encoder
+
+    @property
+    def encoder_identity(self) -> str:
+        """The encoder's name and fingerprint, which concepts and pools must share."""
+        return str(self._meta["encoder"])
+
+    def _check(self, identity: str, what: str) -> None:
+        if identity != self.encoder_identity:
+            raise BrgpuError(
+                f"{what} is for {identity}, but the index {self.path} holds {self.encoder_identity}."
+            )
+
+    def __len__(self) -> int:
+        return self._snapshot.count
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.path)!r}, {len(self)} items, {self.encoder_identity})"
+
+    def info(self) -> dict[str, Any]:
+        """What it holds. Every byte is read and checked for damage."""
+        return self._snapshot.describe()
+
+    def vectors(self, examples: Any) -> Tensor:
+        """(n, D) float32 vectors of item ids, or of any other examples."""
+        return example_vectors(examples, self._snapshot, self.encoder)
+
+    def _fit(
+        self, concept: Concept, pool: "Index | PathLike | None", solver: str = "dual"
+    ) -> Concept:
+        other = (
+            self if pool is None else pool if isinstance(pool, Index) else Index(pool, self.device)
+        )
+        self._check(other.encoder_identity, f"The pool {other.path}")
+        return learning.fit(
+            concept, other._snapshot.pool(own=other is self), solver, own=other is self
+        )
+
+    def learn(
+        self, text: str | None = None, positives: Any = None, negatives: Any = None, *,
+        web: Any = None, pool: "Index | PathLike | None" = None, solver: str = "dual",
+    ) -> Concept:  # fmt: skip
+        """Learn a concept from any mix of words and examples.
+
+        Args:
+            positives, negatives: Paths, folders, PIL images, tensors, `Crop`s, hits, item ids or vectors.
+            web: Also fetch examples for `text`: commons (or True), openverse, searxng:ADDRESS or brave.
+            pool: An index of things that are not wanted. By default it is a random sample of
+                this one, which is treated as unlabelled.
+            solver: "dual", or the paper's "sgd".
+        """
+        check_text(text)
+        right, wrong = self.vectors(positives), self.vectors(negatives)
+        prior = right[:0]
+        if (text or web) and self.encoder is None:
+            raise BrgpuError(
+                "An index of bare vectors cannot read words; give item ids or vectors."
+            )
+        if text and self.encoder and (self.encoder.reads_text or not web):
+            prior = self.encoder.encode_text(text)[None]
+        if web and self.encoder:
+            from brgpu.retrieval.web.fetch import web_vectors
+            from brgpu.retrieval.web.sources import web_source
+
+            if not text:
+                raise BrgpuError("A web search needs words to search for.")
+            right = torch.cat([right, web_vectors(web_source(web), text, self.encoder)])
+        blank = Concept(self.encoder_identity, text, prior, right[:0], wrong[:0], right.sum(0))
+        return self._fit(blank.marked(right, wrong), pool, solver)
+
+    def refine(
+        self,
+        concept: Concept,
+        right: Any = None,
+        wrong: Any = None,
+        *,
+        pool: "Index | PathLike | None" = None,
+    ) -> Concept:
+        """Relevance feedback: learn again with these marks too. The last mark on a picture wins."""
+        self._check(concept.encoder, "The concept")
+        return self._fit(concept.marked(self.vectors(right), self.vectors(wrong)), pool)
+
+    def _weights(self, query: Any) -> tuple[Tensor, float]:
+        if isinstance(query, str):
+            query = self.learn(query)
+        if isinstance(query, Concept):
+            self._check(query.encoder, "The concept")
+            return query.weights.to(self.device), query.bias
+        if not isinstance(query, Tensor | np.ndarray | list) or np.shape(query) != (
+            self._meta["dim"],
+        ):
+            raise BrgpuError(
+                f"A query is a concept, a text or a weight vector of shape ({self._meta['dim']},)."
+            )
+        return next(float_blocks(as_matrix([query] if isinstance(query, list) else query[None])))[
+            0
+        ].to(self.device), 0.0
+
+    def search(
+        self, query: Any, k: int = 50, *, exact: bool = False, folder: Any = None, media: str | None = None,
+        colour: Any = None, within: Any = None, fold: bool | float = False, after: Hit | None = None,
+    ) -> Hits:  # fmt: skip
+        """The best k items for a concept, a text or a (D,) weight vector. Ties go to the lower id.
+
+        Args:
+            exact: Score every item, without the cascade.
+            folder, media, colour, within: Only items in any of these folders; of this kind, photo
+                or video; with all of these colours; among these hits or ids.
+            fold: Leave out near-duplicates of better hits; a number is the cosine that counts.
+            after: The last hit of the page before.
+        """
+        if k < 1:
+            raise BrgpuError(f"k must be at least 1, not {k}.")
+        weights, bias = self._weights(query)
+        snapshot, rows = self._snapshot, None
+        if within is not None:
+            ids = [i if isinstance(i, Hit) else item_id(i, snapshot) for i in as_list(within)]
+            rows = snapshot.rows_of(ids)
+        usual = self.encoder.duplicate_cosine if fold is True and self.encoder else _BARE_DUPLICATES
+        cosine = usual if fold is True else float(fold) or None
+        among = snapshot.filtered(folder, media, colour, rows)
+        return rank(snapshot, weights, bias, k, among=among, exact=exact, fold=cosine, after=after)
+
+    def suggest(self, concept: Concept, k: int = 10, **filters: Any) -> Hits:
+        """The unmarked items whose marks would teach the concept most."""
+        known = torch.cat([concept.positives, concept.negatives]).to(self.device)
+        hits = self.search(concept, len(known) + learning.CANDIDATES * k, **filters)
+        x = self.vectors(hits)
+        fresh = (~same_vectors(x, known)).nonzero()[:, 0]
+        scores = torch.tensor([hit.score for hit in hits], device=self.device)
+        return Hits(
+            hits[i] for i in fresh[learning.informative(x[fresh], scores[fresh], known, k)].tolist()
+        )
+
+    def senses(self, query: Concept | str, count: int | None = None, *, k: int = 10) -> list[Sense]:
+        """The meanings of a query, commonest first: clusters of its examples, or of its best hits."""
+        concept = self.learn(query) if isinstance(query, str) else query
+        if count is not None and count < 1:
+            raise BrgpuError(f"The number of senses must be at least 1, not {count}.")
+        x = concept.positives.to(self.device)
+        if len(x) < 20:
+            x = self.vectors(self.search(concept, max(12, min(100, len(self) // 20))))
+        groups, found = find_senses(x, count), []
+        for rows in groups:
+            # Only the cores are trusted: the edge of a cluster may belong to another.
+            right, *wrong = (
+                x[g[: (len(g) + 1) // 2]] for g in [rows, *(g for g in groups if g is not rows)]
+            )
+            sense = self._fit(
+                replace(concept, positives=x[:0]).marked(right, torch.cat([x[:0], *wrong])), None
+            )
+            found.append(Sense(sense, self.search(sense, k)))
+        return found
+
+    def find_instance(
+        self, examples: Any, k: int = 50, *, shortlist: int = 50, **filters: Any
+    ) -> Hits:
+        """This very building, logo or painting: the most similar items, re-ranked by geometry.
+
+        Hits whose `inliers` reach 15 come first, by that number; the others keep their order.
+        """
+        concept = self.learn(positives=examples)
+        hits = self.search(concept, max(k, shortlist), **filters)
+        images = [self._snapshot.image_of(source) for source, _ in expand(examples)]
+        counts = Verifier(images, self.device).count(hits[:shortlist])
+        hits[:shortlist] = [replace(hit, inliers=n) for hit, n in zip(hits, counts, strict=False)]
+        return Hits(
+            sorted(
+                hits, key=lambda h: -h.inliers if h.inliers and h.inliers >= ENOUGH_INLIERS else 0
+            )[:k]
+        )

@@ -1,0 +1,174 @@
+"""What a search sees of an index: its last commit, and the items that filters leave."""
+
+import os
+import random
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brgpu.errors import BrgpuError
+from brgpu.features.colours import colour_number
+from brgpu.images.load import as_list
+from brgpu.progress import progress
+from brgpu.retrieval import catalogue
+from brgpu.retrieval.cascade import Cascade
+from brgpu.retrieval.catalogue import Catalogue, Record
+from brgpu.retrieval.hits import Hit
+from brgpu.retrieval.learning import pool_size
+from brgpu.retrieval.store import Store
+from brgpu.svm.linear import Pool
+
+# The share of a picture, out of 255, from which it has a colour. Neutral colours are everywhere.
+_VIVID, _NEUTRAL = 26, 77
+_FIRST_NEUTRAL = colour_number("brown")
+
+
+def _rows(records: Iterable[Record]) -> Tensor:
+    return torch.tensor([row for record in records for row in record.rows], dtype=torch.long)
+
+
+class Snapshot:
+    """One commit of an index, on a device."""
+
+    def __init__(self, folder: Path, source: Catalogue, device: torch.device) -> None:
+        self.store, self.device = Store(folder, source), device
+        hidden = _rows(source.hidden())
+        if len(hidden) and not 0 <= hidden.min() <= hidden.max() < len(self.store):
+            raise BrgpuError(
+                f"The index {folder} is damaged: its catalogue lists items that it lacks."
+            )
+        self.count = len(self.store) - len(hidden)
+        self.cascade = Cascade(self.store, hidden, device)
+        self._pools: dict[int, Pool] = {}
+
+    def pool(self, *, own: bool) -> Pool:
+        """A random sample of the visible items, to learn against: for this index, or another."""
+        if not self.count:
+            raise BrgpuError(f"The index {self.store.folder} is empty.")
+        size = pool_size(self.store.vectors.dim, own)
+        if size not in self._pools:
+            drawn = min(len(self.store), size * len(self.store) // self.count)
+            rows = torch.tensor(
+                sorted(random.Random(0).sample(range(len(self.store)), drawn)), device=self.device
+            )
+            rows = self.cascade.shown(rows)
+            self._pools[size] = Pool(
+                self.store.vectors.read(rows if len(rows) else self.cascade.visible()[:size])
+            )
+        return self._pools[size]
+
+    def describe(self) -> dict[str, Any]:
+        """A summary, after checking every shard against its checksum."""
+        for column in self.store.columns.values():
+            for _ in progress(
+                column.blocks(max(1, 2**24 // column.width)), f"Checking {column.name}"
+            ):
+                pass
+        with catalogue.transaction(self.store.folder) as source:
+            skipped = [
+                {"path": path, "reason": reason} for path, reason in source.skipped().items()
+            ]
+        return {
+            "items": self.count,
+            "hidden": len(self.store) - self.count,
+            "encoder": self.store.meta["encoder"],
+            "dimensions": self.store.vectors.dim,
+            "cascade": bool(self.store.trained_on),
+            "bytes": sum(path.stat().st_size for path in self.store.folder.iterdir()),
+            "skipped": skipped,
+        }
+
+    def rows_of(self, items: Sequence[Hit | int | None]) -> Tensor:
+        """The rows of ids and hits. Hits from another index are matched by file and time."""
+        ids, foreign = [], set()
+        for item in items:
+            if item is None:
+                raise BrgpuError("Items are given as hits or ids.")
+            if isinstance(item, Hit) and item.path and item.index_id != self.store.meta["id"]:
+                foreign.add((os.fsencode(item.path), item.time))
+            else:
+                ids.append(item.id if isinstance(item, Hit) else item)
+        if paths := {path for path, _ in foreign}:
+            with catalogue.transaction(self.store.folder) as source:
+                for record in [r for r in source.visible() if r.path in paths]:
+                    ids += [
+                        r
+                        for r in record.rows
+                        if (record.path, (source.timing(r) or [None])[0]) in foreign
+                    ]
+        return self.checked(ids)
+
+    def checked(self, ids: Iterable[int]) -> Tensor:
+        """Item ids as a tensor of rows."""
+        ids = list(ids)
+        if (bad := next((i for i in ids if not 0 <= i < len(self.store)), None)) is not None:
+            raise BrgpuError(f"There is no item {bad}: the ids go from 0 to {len(self.store) - 1}.")
+        return torch.tensor(ids, dtype=torch.long, device=self.device)
+
+    def hits(self, rows: Tensor, scores: Tensor) -> list[Hit]:
+        """Look up the rows' files and times."""
+        found = []
+        with catalogue.transaction(self.store.folder) as source:
+            for row, score in zip(rows.tolist(), scores.tolist(), strict=True):
+                record = source.record_of(row)
+                timing = source.timing(row) if record and record.digest else None
+                time, span = (timing[0], timing[1:]) if timing else (None, None)
+                path = os.fsdecode(record.path) if record else None
+                found.append(Hit(row, path, score, time, span, index_id=self.store.meta["id"]))
+        return found
+
+    def image_of(self, example: Any) -> Any:
+        """An example as an image: an item id becomes its hit."""
+        return (
+            self.hits(self.checked([example]), torch.zeros(1))[0]
+            if isinstance(example, int)
+            else example
+        )
+
+    def filtered(
+        self, folder: object, media: str | None, colour: object, within: Tensor | None
+    ) -> Tensor | None:
+        """The visible rows that pass every filter, or None if there is no filter."""
+        if folder is None and media is None and colour is None and within is None:
+            return None
+        passes = torch.ones(len(self.store), dtype=torch.bool)
+
+        def mask(rows: Tensor) -> Tensor:  # the catalogue may be ahead of this commit
+            return torch.zeros_like(passes).index_fill_(0, rows[rows < len(passes)].cpu(), True)
+
+        with catalogue.transaction(self.store.folder) as source:
+            if folder is not None:
+                passes &= mask(
+                    torch.cat([_in_folder(source, os.fspath(f)) for f in as_list(folder)])
+                )
+            if media is not None:
+                if media not in ("photo", "image", "video"):
+                    raise BrgpuError(f"Unknown media '{media}'; choose photo or video.")
+                passes &= mask(torch.tensor(source.frame_rows(), dtype=torch.long)) == (
+                    media == "video"
+                )
+        for name in as_list(colour):
+            number = colour_number(name)
+            if len(self.store.colours) != len(self.store):
+                raise BrgpuError("An index of bare vectors has no colours to filter by.")
+            if shards := self.store.colours.verified().map():
+                shares = torch.cat([shard[:, number] for shard in shards])
+                passes &= shares >= (_VIVID if number < _FIRST_NEUTRAL else _NEUTRAL)
+        if within is not None:
+            passes &= mask(within)
+        return self.cascade.shown(passes.nonzero()[:, 0].to(self.device))
+
+
+def _in_folder(source: Catalogue, folder: str) -> Tensor:
+    """A folder is a path from here or, if that holds no item, the end of any indexed folder's path."""
+    rows = torch.cat(
+        [_rows(source.under(name)) for name in {os.path.abspath(folder), os.path.realpath(folder)}]
+    )
+    if not len(rows) and not os.path.isabs(folder):
+        rows = _rows(source.containing(os.path.normpath(folder)))
+    if not len(rows):
+        raise BrgpuError(f"The index holds nothing from the folder {folder}.")
+    return rows

@@ -1,0 +1,180 @@
+"""An index's folder: a committed state to read, and the one writer. docs/formats.md has the layout."""
+
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from brgpu.encoding.encoder import Encoder
+from brgpu.errors import BrgpuError, MissingError
+from brgpu.features.colours import COLOURS
+from brgpu.retrieval import catalogue
+from brgpu.retrieval.catalogue import Catalogue
+from brgpu.retrieval.shards import Column
+from brgpu.retrieval.vectors import Bits, Vectors
+from brgpu.storage.atomic import replacing
+
+ENCODER = "encoder.safetensors"
+
+_LOCK = "writer.lock"
+_SETTINGS = {
+    "id": str,
+    "dim": int,
+    "binary": bool,
+    "encoder": str,
+    "has_encoder": bool,
+    "commit": int,
+    "codes": dict,
+}
+_DISPOSABLE = re.compile(
+    r"\.[0-9a-f]{16}\.part|(coarse|fine|quantisers)-\d+(-\d+\.bin|\.safetensors)"
+)
+
+
+class Store:
+    """One state of an index.
+
+    `meta["codes"]` holds the number of items that the quantisers were trained on, which also
+    names their files, and the widths of their codes.
+    """
+
+    def __init__(self, folder: Path, source: Catalogue) -> None:
+        self.folder, self.meta = folder, source.meta()
+        if not all(isinstance(self.meta.get(key), kind) for key, kind in _SETTINGS.items()):
+            raise BrgpuError(f"The index {folder} is damaged: {catalogue.NAME} lacks its settings.")
+        self.columns: dict[str, Column] = {}
+        kind = Bits if self.meta["binary"] else Vectors
+        self.vectors = kind(
+            self._column("vectors", kind.width(self.meta["dim"]), source), self.meta["dim"]
+        )
+        self.colours = self._column("colours", len(COLOURS), source)
+        self.open_codes(source)
+
+    def _column(self, name: str, width: int, source: Catalogue) -> Column:
+        self.columns[name] = column = Column(self.folder, name, width, source.extents(name))
+        column.map()
+        return column
+
+    def open_codes(self, source: Catalogue) -> None:
+        """Take the columns of codes that `meta` names, in place of any others."""
+        self.columns = {name: self.columns[name] for name in ("vectors", "colours")}
+        self.trained_on = int(self.meta["codes"].get("trained_on", 0))
+        self.quantisers = self.folder / f"quantisers-{self.trained_on}.safetensors"
+        self.coarse, self.fine = (
+            self._column(
+                f"{stage}-{self.trained_on}", int(self.meta["codes"].get(stage, 1)), source
+            )
+            for stage in ("coarse", "fine")
+        )
+
+    def __len__(self) -> int:
+        return len(self.vectors.column)
+
+
+class Writer(Store):
+    """The state that the next commit will make visible. Until then, readers see nothing of it."""
+
+    def __init__(self, folder: Path, source: Catalogue) -> None:
+        super().__init__(folder, source)
+        self.catalogue = source
+
+    def commit(self) -> None:
+        """Sync the shards, commit the catalogue, then delete the files that it no longer names."""
+        for column in self.columns.values():
+            column.flush()
+        self.meta["commit"] += 1
+        self.catalogue.set_state(self.meta, {name: c.extents for name, c in self.columns.items()})
+        self.catalogue.commit()
+        used = {c.path(i) for c in self.columns.values() for i in range(len(c.extents))} | {
+            self.quantisers
+        }
+        for path in self.folder.iterdir():
+            if _DISPOSABLE.fullmatch(path.name) and path not in used:
+                with suppress(OSError):  # on Windows, a reader may still have it mapped
+                    path.unlink()
+
+
+def exists(folder: Path) -> bool:
+    """Whether there is an index here."""
+    return (folder / catalogue.NAME).exists()
+
+
+def require(folder: Path) -> None:
+    """Say why `folder` is no index, if it is none."""
+    if not folder.exists():
+        raise MissingError(f"There is no index at {folder}.")
+    if not exists(folder):
+        raise BrgpuError(f"{folder} is no brgpu index, or is damaged: it has no {catalogue.NAME}.")
+
+
+def require_free(folder: Path) -> None:
+    """Refuse a place that holds anything but what a killed `create` left."""
+    ours = folder.is_dir() and all(
+        p.name == _LOCK
+        or p.name.startswith(".")
+        or (p.name == ENCODER and (folder / _LOCK).exists())
+        for p in folder.iterdir()
+    )
+    if folder.exists() and not ours:
+        what = (
+            "is an index already"
+            if exists(folder)
+            else f"exists, and is no index or has lost its {catalogue.NAME}"
+        )
+        raise BrgpuError(f"{folder} {what}; choose another name.")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise BrgpuError(
+            f"Another process is writing to the index {folder}; try again when it is done."
+        ) from None
+    with lock:
+        yield
+
+
+def create(folder: Path, dim: int, encoder: Encoder | None) -> None:
+    """Make an empty index. It exists from the moment that its catalogue does."""
+    require_free(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    meta: dict[str, Any] = {
+        "id": secrets.token_hex(8),
+        "dim": dim,
+        "binary": bool(encoder and encoder.binary),
+        "encoder": encoder.identity if encoder else f"{dim}-D vectors",
+        "has_encoder": encoder is not None,
+        "commit": 0,
+        "codes": {},
+    }
+    with _locked(folder):
+        require_free(folder)
+        if encoder:
+            encoder.save(folder / ENCODER)
+        with replacing(folder / catalogue.NAME) as temporary:
+            catalogue.create(temporary, meta)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Writer]:
+    """The one writer. What it has not committed when the block ends is discarded."""
+    with _locked(folder), catalogue.transaction(folder, write=True) as source:
+        yield Writer(folder, source)
+
+
+def discard_if_empty(folder: Path) -> None:
+    """Undo `create`, if no item has been committed since."""
+    with writing(folder) as writer:
+        if len(writer):
+            return
+        for path in (folder / catalogue.NAME, folder / ENCODER, *folder.glob("vectors-*.bin")):
+            path.unlink(missing_ok=True)
+    with suppress(OSError):
+        (folder / _LOCK).unlink(missing_ok=True)
+        folder.rmdir()

@@ -1,0 +1,1 @@
+"""Example pictures from image search services (VISOR section 6)."""

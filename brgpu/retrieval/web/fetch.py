@@ -1,0 +1,107 @@
+"""Downloading examples, and encoding each batch while the next arrives. Nothing is kept on disk."""
+
+import hashlib
+import logging
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import httpx
+import torch
+from torch import Tensor
+
+from brgpu.encoding.encoder import Encoder
+from brgpu.errors import BrgpuError, ImageError
+from brgpu.features.batches import chunks, extract_all
+from brgpu.images.decode import Fit
+from brgpu.images.load import Photo, load_image
+from brgpu.progress import progress
+from brgpu.retrieval.web.http import Busy, Refused, download, new_client
+from brgpu.retrieval.web.sources import WebSource
+
+ASKED, KEPT = 300, 200
+
+#: Seconds of silence from a host before a download is dropped. After two such, so is the host.
+PATIENCE = 4.0
+
+log = logging.getLogger("brgpu")
+
+
+class _Downloads:
+    def __init__(self, source: WebSource, fit: Fit) -> None:
+        self.failures: Counter[str] = Counter()
+        self._source, self._fit = source, fit
+        self._slots: dict[str, threading.Semaphore] = {}
+        self._strikes: Counter[str] = Counter()
+        self._done = threading.Event()
+
+    def _one(self, client: httpx.Client, link: str, folder: str) -> tuple[bytes, Photo] | str:
+        """A picture with the digest of its bytes, or why there is none."""
+        host = ""
+        try:
+            host = httpx.URL(link).host
+            with self._slots.setdefault(host, threading.Semaphore(self._source.per_host)):
+                if self._done.is_set() or self._strikes[host] >= 2:
+                    return "slow host"
+                body = download(client, link)
+            path = Path(folder, str(threading.get_ident()))
+            path.write_bytes(body)
+            return hashlib.sha256(body).digest(), load_image(path, self._fit)
+        except (httpx.TimeoutException, Busy) as error:
+            self._strikes[host] += 1
+            return str(error) if isinstance(error, Busy) else "slow host"
+        except ImageError:
+            return "not an image"
+        except Refused as error:
+            return str(error)
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError):
+            return "dead link"
+
+    def photos(self, links: list[str]) -> Generator[Photo, None, None]:
+        """Distinct pictures, as they arrive."""
+        seen = set()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            new_client(PATIENCE) as client,
+            ThreadPoolExecutor(16) as pool,
+        ):
+            try:
+                for job in as_completed(
+                    [pool.submit(self._one, client, link, folder) for link in links]
+                ):
+                    result = job.result()
+                    if isinstance(result, str) or result[0] in seen:
+                        self.failures[result if isinstance(result, str) else "duplicate"] += 1
+                    else:
+                        seen.add(result[0])
+                        yield result[1]
+            finally:
+                self._done.set()
+                pool.shutdown(cancel_futures=True)
+
+
+def web_vectors(source: WebSource, text: str, encoder: Encoder) -> Tensor:
+    """(n <= KEPT, D) vectors of the first pictures to arrive. Only `text` leaves the machine."""
+    links, downloads, vectors = source.links(text, ASKED), _Downloads(source, encoder.fit_size), []
+    with closing(downloads.photos(links)) as photos:
+        for batch in chunks(
+            progress(islice(photos, KEPT), "Fetching examples", min(KEPT, len(links))), 8
+        ):
+            vectors += extract_all(encoder.encode, batch, encoder.device)
+    failed = ", ".join(f"{reason}: {n}" for reason, n in downloads.failures.most_common())
+    if not vectors:
+        raise BrgpuError(
+            f"None of the {len(links)} pictures from {source.name} could be used ({failed})."
+        )
+    log.warning(
+        "Learning from %d pictures from %s%s.",
+        len(vectors),
+        source.name,
+        f" (skipped {failed})" if failed else "",
+    )
+    return torch.stack(vectors)

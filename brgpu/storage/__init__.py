@@ -1,0 +1,1 @@
+"""Atomic writes, versioned files, and caches keyed by content."""

@@ -1,0 +1,227 @@
+"""The RBF-chi-squared kernel (Branch&Rank section 4.4), as a matrix and as a fused SVM score.
+
+    d(x, z) = sum_k (x_k - z_k)^2 / (x_k + z_k) = sum x + sum z - 4 sum_k 1 / (1/x_k + 1/z_k)
+
+With the reciprocals stored, four terms of the last sum share one division. The CPU path also
+skips the bins that are empty in x, which add nothing to it.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, gpu_kernel, host_empty, tl
+from brgpu.kernels.simd import LANES, load, store, where_less
+
+# Inputs are scaled so that z's largest sum is _TOP, and raised to at least 1 / _EMPTY. A product of
+# four sums of reciprocals then stays within float32, and an empty bin adds 2^-54 of the largest.
+_TOP, _EMPTY = 2.0**26, 2.0**28
+_BINS = 8192 // LANES  # a block of z's reciprocals takes 32 kB, and stays in the L1 cache
+_TILE = 64  # rows of z that are stored together
+_ROWS = 512  # rows of x that share one block
+
+
+@cpu_kernel
+def _list_bins(x: Any, scale: float, places: Any, inverses: Any, counts: Any) -> None:
+    """Per block of bins and row: the occupied bins' offsets and reciprocals, padded to fours."""
+    for n in numba.prange(len(x)):
+        for block in range(len(counts)):
+            place, inverse, count = places[block, n], inverses[block, n], 0
+            row = x[n, block * _BINS : (block + 1) * _BINS]
+            for k in range(len(row)):
+                place[count], inverse[count] = k * LANES, row[k]
+                count += row[k] > 0
+            while count % 4:
+                place[count], inverse[count] = 0, 0
+                count += 1
+            for k in range(count):
+                inverse[k] = min(
+                    np.float32(1) / (inverse[k] * np.float32(scale)), np.float32(_EMPTY)
+                )
+            counts[block, n] = count
+
+
+@cpu_function
+def _invert_block(z: Any, first: int, scale: float, block: Any) -> None:
+    """Write the reciprocals of z[:, first : first + LANES] to `block`. uint16 means bfloat16."""
+    for k in range(len(z)):
+        for m in range(LANES):
+            value = z[k, first + m]
+            real = np.uint32(np.uint32(value) << 16).view(np.float32) if z.itemsize == 2 else value
+            block[k, m] = real
+    for at in range(0, len(z) * LANES, LANES):
+        v = load(block, at, LANES) * scale
+        store(block, at, 1 / where_less(v, 1 / _EMPTY, 1 / _EMPTY, v))
+
+
+@cpu_kernel
+def _sum_terms(
+    places: Any, inverses: Any, counts: Any, z: Any, scale: float, x_sums: Any, z_sums: Any,
+    gamma: float, weights: Any, out: Any,
+) -> None:  # fmt: skip
+    blocks, rows = counts.shape
+    for t in numba.prange((len(z_sums) + LANES - 1) // LANES):
+        first = np.int64(t) * LANES
+        tile, sums = np.ones((_BINS, LANES), np.float32), np.zeros((rows, LANES), np.float32)
+        for block in range(blocks):
+            part = z[first // _TILE, block * _BINS : (block + 1) * _BINS]
+            _invert_block(part, first % _TILE, scale, tile)
+            for n in range(rows):
+                acc = load(sums, n * LANES, LANES)
+                for k in range(0, counts[block, n], 4):
+                    a = load(tile, places[block, n, k], LANES) + inverses[block, n, k]
+                    b = load(tile, places[block, n, k + 1], LANES) + inverses[block, n, k + 1]
+                    c = load(tile, places[block, n, k + 2], LANES) + inverses[block, n, k + 2]
+                    d = load(tile, places[block, n, k + 3], LANES) + inverses[block, n, k + 3]
+                    ab, cd = a * b, c * d
+                    acc = acc + ((a + b) * cd + (c + d) * ab) / (ab * cd)
+                store(sums, n * LANES, acc)
+        for n in range(rows):
+            score = np.float32(0)
+            for m in range(min(LANES, len(z_sums) - first)):
+                d2 = x_sums[n] + z_sums[first + m] - np.float32(4 / scale) * sums[n, m]
+                d2 = max(d2, np.float32(0))
+                if len(weights):
+                    score += weights[first + m] * np.exp(np.float32(-gamma) * d2)
+                else:
+                    out[n, first + m] = d2
+            if len(weights):
+                out[n, t] = score
+
+
+@gpu_kernel
+def _pair_sum(x: Any, z: Any, k: Any, n: Any, m: Any, N: Any, M: Any) -> Any:
+    return tl.load(x + k * N + n)[:, None] + tl.load(z + k * M + m)[None, :]
+
+
+@gpu_kernel
+def _chi2_kernel(
+    x: Any, z: Any, scale: Any, x_sums: Any, z_sums: Any, weights: Any, out: Any, gamma: Any,
+    N: Any, M: Any, K: "tl.constexpr", FUSED: "tl.constexpr", B: "tl.constexpr",
+) -> None:  # fmt: skip
+    """`x` and `z` are (K, N) and (K, M) reciprocals, with K a multiple of four."""
+    across = tl.cdiv(M, B)
+    rows = (tl.program_id(0) // across).to(tl.int64) * B + tl.arange(0, B)
+    columns = tl.program_id(0) % across * B + tl.arange(0, B)
+    n, m = tl.minimum(rows, N - 1), tl.minimum(columns, M - 1)
+    acc = tl.zeros((B, B), tl.float32)
+    for _ in range(0, K, 4):
+        a, b = _pair_sum(x, z, 0, n, m, N, M), _pair_sum(x, z, 1, n, m, N, M)
+        c, d = _pair_sum(x, z, 2, n, m, N, M), _pair_sum(x, z, 3, n, m, N, M)
+        ab, cd = a * b, c * d
+        acc += ((a + b) * cd + (c + d) * ab) / (ab * cd)
+        x += 4 * N
+        z += 4 * M
+    d2 = tl.load(x_sums + n)[:, None] + tl.load(z_sums + m)[None, :] - 4 / tl.load(scale) * acc
+    d2 = tl.maximum(d2, 0.0)
+    if FUSED:
+        score = tl.sum(
+            tl.exp(-gamma * d2) * tl.load(weights + columns, columns < M, 0.0)[None, :], 1
+        )
+        tl.store(out + rows * across + tl.program_id(0) % across, score, rows < N)
+    else:
+        inside = (rows < N)[:, None] & (columns < M)[None, :]
+        tl.store(out + rows[:, None] * M + columns[None, :], d2, inside)
+
+
+def _scale(z_sums: Tensor) -> Tensor:
+    return _TOP / z_sums.max().clamp(min=2.0**-100)
+
+
+def _fake(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: float) -> Tensor:
+    return x.new_empty((len(x), len(z_sums)) if weights is None else (len(x),))
+
+
+def _cpu(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: float) -> Tensor:
+    x_sums, scale = x.sum(1), float(_scale(z_sums))
+    columns = len(z_sums) if weights is None else math.ceil(len(z_sums) / LANES)
+    out = host_empty(len(x), columns, dtype=np.float32)
+    shape = math.ceil(x.shape[1] / _BINS), min(len(x), _ROWS), _BINS + 4
+    places, inverses = np.empty(shape, np.int32), np.empty(shape, np.float32)
+    for i in range(0, len(x), _ROWS):
+        part = x[i : i + _ROWS]
+        counts = np.empty((shape[0], len(part)), np.int32)
+        _list_bins(part, scale, places, inverses, counts)
+        _sum_terms(
+            places, inverses, counts, z.view(torch.uint16) if z.itemsize == 2 else z, scale,
+            x_sums[i:], z_sums, gamma, x.new_empty(0) if weights is None else weights, out[i:],
+        )  # fmt: skip
+    return out if weights is None else out.sum(1)
+
+
+def _cuda(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: float) -> Tensor:
+    scale = _scale(z_sums)
+    rx, rz = (
+        F.pad(v.float() * scale, (0, 0, 0, -len(v) % 4)).clamp_(min=1 / _EMPTY).reciprocal_().contiguous()
+        for v in (x.T, z.transpose(0, 1).flatten(1)[:, : len(z_sums)])
+    )  # fmt: skip
+    out = x.new_empty(len(x), len(z_sums) if weights is None else len(z))
+    _chi2_kernel[(math.ceil(len(x) / _TILE) * len(z),)](
+        rx, rz, scale, x.sum(1), z_sums, z_sums if weights is None else weights, out, gamma,
+        len(x), len(z_sums), K=len(rx), FUSED=weights is not None, B=_TILE, num_warps=8,
+    )  # fmt: skip
+    return out if weights is None else out.sum(1)
+
+
+_op = custom_op("chi2", cpu=_cpu, cuda=_cuda, fake=_fake)
+
+
+@torch.no_grad()
+def chi2_pack(z: Tensor) -> tuple[Tensor, Tensor]:
+    """Lay out (M, K) histograms for `chi2_score`: (M / 64, K, 64) tiles, and (M,) sums.
+
+    bfloat16 stays as it is, at half the size; anything else becomes float32.
+    """
+    z = z if z.dtype == torch.bfloat16 else z.float()
+    tiles = F.pad(z, (0, 0, 0, -len(z) % _TILE)).unflatten(0, (-1, _TILE))
+    return tiles.mT.contiguous(), z.sum(1, dtype=torch.float32)
+
+
+@torch.no_grad()
+def _run(x: Tensor, tiles: Tensor, sums: Tensor, weights: Tensor | None, gamma: float) -> Tensor:
+    fits = x.ndim == 2 and tiles.shape == (math.ceil(len(sums) / _TILE), x.shape[1], _TILE)
+    if not fits or (weights is not None and weights.shape != sums.shape):
+        raise ValueError(f"Histograms {tuple(x.shape)} do not fit the tiles {tuple(tiles.shape)}.")
+    x = x.float().contiguous()
+    if not x.numel() or not tiles.numel():
+        return _fake(x, tiles, sums, weights, gamma).zero_()
+    return _op(x, tiles, sums, weights, gamma)
+
+
+def chi2_distance(x: Tensor, z: Tensor) -> Tensor:
+    """(N, K), (M, K), non-negative -> (N, M) float32 distances d, with no factor 1/2.
+
+    The absolute error is about 1e-6 of sum x + sum z. A bin empty in both adds 0.
+
+    >>> chi2_distance(torch.eye(2), torch.eye(2)).round(decimals=5).tolist()
+    [[0.0, 2.0], [2.0, 0.0]]
+    """
+    if x.ndim != 2 or x.shape[1:] != z.shape[1:] or x.device != z.device:
+        raise ValueError(
+            f"Need (N, K) and (M, K) on one device, got {tuple(x.shape)} on {x.device} "
+            f"and {tuple(z.shape)} on {z.device}."
+        )
+    if 4 * len(x) < len(z) and len(x) >= _TILE:  # packing is the dearer preparation
+        return _run(z, *chi2_pack(x), None, 0.0).T.contiguous()
+    return _run(x, *chi2_pack(z), None, 0.0)
+
+
+def chi2_kernel(x: Tensor, z: Tensor, gamma: float) -> Tensor:
+    """exp(-gamma d(x[n], z[m])): (N, K), (M, K) -> (N, M) float32, without gradients.
+
+    Raises ValueError for negative or non-finite entries, which are no histograms.
+    """
+    for low, high in (v.aminmax() for v in (x, z) if v.numel()):
+        if not (low >= 0 and high.isfinite()):
+            raise ValueError("The chi-squared kernel needs finite, non-negative histograms.")
+    return chi2_distance(x, z).mul_(-gamma).exp_()
+
+
+def chi2_score(x: Tensor, packed: tuple[Tensor, Tensor], weights: Tensor, gamma: float) -> Tensor:
+    """chi2_kernel(x, z, gamma) @ weights, (N,), for packed = chi2_pack(z). No matrix is stored."""
+    return _run(x, *packed, weights.float().contiguous(), gamma)

@@ -1,0 +1,137 @@
+"""The sufficient statistics of a Gaussian mixture, for EM and for Fisher vectors."""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, scratch_bytes
+from brgpu.kernels.simd import LANES, dot_bytes, full, load, store, total, where_less
+
+_NEGLIGIBLE = math.log(1e-5)  # the CPU path drops posteriors this far below a descriptor's best
+
+
+@cpu_function
+def _project(x: Any, basis: Any, scale: Any, shift: Any, tile: Any, z: Any) -> None:
+    """z[j, lane] for up to LANES descriptors, with the squares below. Four bytes are an int32."""
+    for lane in range(len(x)):
+        for d in range(x.shape[1]):
+            tile[d, lane] = x[lane, d]
+    dots = np.empty(LANES, np.int32)
+    for j in range(len(basis)):
+        sums = full(np.int32(0), LANES)
+        for d in range(len(tile)):
+            sums = dot_bytes(sums, load(tile, d * LANES, LANES), basis[j, d])
+        store(dots, 0, sums)
+        for lane in range(LANES):
+            value = np.float32(dots[lane]) * scale[j] + shift[j]
+            z[j, lane], z[len(basis) + j, lane] = value, value * value
+
+
+@cpu_function
+def _logits(z: Any, planes: Any, offsets: Any, logits: Any) -> Any:
+    """Fill the (K, LANES) log densities, four Gaussians at a time, and return each lane's best."""
+    best, last = full(np.float32(-np.inf), LANES), len(planes) - 1
+    for k in range(0, last + 1, 4):
+        a, b, c, e = k, min(k + 1, last), min(k + 2, last), min(k + 3, last)
+        sa, sb = full(offsets[a], LANES), full(offsets[b], LANES)
+        sc, se = full(offsets[c], LANES), full(offsets[e], LANES)
+        for j in range(len(z)):
+            v = load(z, j * LANES, LANES)
+            sa, sb = sa + v * planes[a, j], sb + v * planes[b, j]
+            sc, se = sc + v * planes[c, j], se + v * planes[e, j]
+        store(logits, a * LANES, sa)
+        store(logits, b * LANES, sb)
+        store(logits, c * LANES, sc)
+        store(logits, e * LANES, se)
+    for k in range(last + 1):
+        v = load(logits, k * LANES, LANES)
+        best = where_less(best, v, v, best)
+    return best
+
+
+@cpu_kernel
+def _accumulate(
+    x: Any, basis: Any, scale: Any, shift: Any, planes: Any, offsets: Any, out: Any
+) -> None:
+    count, width = planes.shape
+    for job in numba.prange(len(out)):
+        sums, tile = out[job], np.zeros((x.shape[1], LANES), np.int32)
+        z, rows = np.empty((width, LANES), np.float32), np.ones((LANES, width + 1), np.float32)
+        logits, masses = np.empty((count, LANES), np.float32), np.empty(LANES, np.float32)
+        kept = np.empty(count * LANES + 1, np.int32)
+        for first in range(np.int64(job) * LANES, len(x), len(out) * LANES):
+            part = x[first : first + LANES]
+            _project(part, basis, scale, shift, tile, z)
+            best, n = _logits(z, planes, offsets, logits), 0
+            for k in range(count):
+                v = load(logits, k * LANES, LANES) - best
+                if total(where_less(_NEGLIGIBLE, v, 1, 0)) > 0:
+                    store(logits, k * LANES, v)
+                    for lane in range(len(part)):
+                        kept[n] = k * LANES + lane
+                        n += logits[k, lane] > np.float32(_NEGLIGIBLE)
+            masses[:] = 0
+            for i in range(n):
+                k, lane = divmod(np.uint32(kept[i]), np.uint32(LANES))
+                logits[k, lane] = np.exp(logits[k, lane])
+                masses[lane] += logits[k, lane]
+            for lane in range(len(part)):
+                for j in range(width):
+                    rows[lane, j] = z[j, lane]
+            for i in range(n):
+                k, lane = divmod(np.uint32(kept[i]), np.uint32(LANES))
+                q = logits[k, lane] / masses[lane]
+                for j in range(0, width, 16):
+                    at = k * (width + 1) + j
+                    store(sums, at, load(sums, at, 16) + load(rows, lane * (width + 1) + j, 16) * q)
+                sums[k, width] += q
+
+
+def _fake(
+    x: Tensor, basis: Tensor, scale: Tensor, shift: Tensor, planes: Tensor, offsets: Tensor
+) -> Tensor:
+    return planes.new_zeros(len(planes), planes.shape[1] + 1)
+
+
+def _cpu(
+    x: Tensor, basis: Tensor, scale: Tensor, shift: Tensor, planes: Tensor, offsets: Tensor
+) -> Tensor:
+    out = planes.new_zeros(torch.get_num_threads(), len(planes), planes.shape[1] + 1)
+    _accumulate(x.view(torch.int32), basis.view(torch.int32), scale, shift, planes, offsets, out)
+    return out.sum(0)
+
+
+def _cuda(
+    x: Tensor, basis: Tensor, scale: Tensor, shift: Tensor, planes: Tensor, offsets: Tensor
+) -> Tensor:
+    out = _fake(x, basis, scale, shift, planes, offsets)
+    for part in x.split(scratch_bytes(x.device) // (16 * len(planes))):
+        z = torch.addmm(shift, part.float(), basis.T * scale)
+        z = torch.cat([z, z * z, torch.ones_like(z[:, :1])], 1)
+        out.addmm_(torch.addmm(offsets, z[:, :-1], planes.T).softmax(1).T, z)
+    return out
+
+
+_op = custom_op("mixture_sums", cpu=_cpu, cuda=_cuda, fake=_fake)
+
+
+def mixture_sums(
+    x: Tensor, basis: Tensor, scale: Tensor, shift: Tensor, planes: Tensor, offsets: Tensor
+) -> Tensor:
+    """sum_n q[n, k] (z, z^2, 1), for z = (basis x[n]) scale + shift and posteriors q.
+
+    Args:
+        x: (N, D) int8 descriptors in 0..127; D is a multiple of 4.
+        basis, scale, shift: (d, D) int8 and twice (d,) float32; d is a multiple of 8.
+        planes, offsets: (K, 2 d) and (K,): q[n] = softmax(planes (z, z^2) + offsets).
+
+    Returns:
+        (K, 2 d + 1) float32.
+    """
+    if len(basis) % 8 or x.shape[1] != basis.shape[1] or planes.shape[1] != 2 * len(basis):
+        raise ValueError(f"Shapes {x.shape}, {basis.shape} and {planes.shape} do not fit.")
+    return _op(x.contiguous(), basis.contiguous(), scale, shift, planes.contiguous(), offsets)

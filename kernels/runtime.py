@@ -1,0 +1,93 @@
+"""What every op shares: compiling, threads, and the choice between its CPU and CUDA path."""
+
+import os
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+triton: Any
+tl: Any
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # CPU builds of torch come without Triton, and never launch a kernel
+    triton = tl = None
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_LIBRARY = torch.library.Library("brgpu", "DEF")
+_NUMBA: dict[str, Any] = {
+    "cache": True,
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract", "nsz"},  # infinities and NaN keep their meaning
+}
+
+
+def gpu_kernel(function: Callable[..., Any]) -> Any:
+    """`triton.jit`, where there is a Triton."""
+    return triton.jit(function) if triton else function
+
+
+def cpu_function(function: Callable[..., Any]) -> Any:
+    """Compile with Numba, for one thread. The machine code is cached on disk."""
+    return numba.njit(**_NUMBA)(function)
+
+
+@cache
+def _start_threads() -> int:
+    threads = torch.get_num_threads()
+    most: int = numba.get_num_threads()  # starts Numba's pool, which resets torch's count
+    torch.set_num_threads(threads)
+    return most
+
+
+def cpu_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a `numba.prange` loop that takes tensors and runs on torch's number of threads."""
+    compiled = numba.njit(parallel=True, **_NUMBA)(function)
+
+    @wraps(function)
+    def launch(*args: Any) -> Any:
+        numba.set_num_threads(min(_start_threads(), torch.get_num_threads()))
+        return compiled(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in args))
+
+    return launch
+
+
+def host_empty(*shape: int, dtype: Any) -> Tensor:
+    """A CPU tensor from NumPy, which asks for huge pages: first writes fault 500 times less."""
+    return torch.from_numpy(np.empty(shape, dtype))
+
+
+def custom_op(name: str, *, cpu: F, cuda: Callable[..., Tensor], fake: Callable[..., Tensor]) -> F:
+    """Register `torch.ops.brgpu.<name>`, with the signature of `cpu`.
+
+    In Triton's interpreter, CPU tensors take the CUDA path, so the same tests cover both.
+    `torch.library.custom_op` is avoided because its first call imports the whole compiler stack.
+    """
+
+    def on_its_card(first: Tensor, *args: Any) -> Tensor:
+        with torch.cuda.device(first.device):  # Triton launches on the current card
+            return cuda(first, *args)
+
+    _LIBRARY.define(name + torch.library.infer_schema(cpu, mutates_args=()))
+    _LIBRARY.impl(name, cuda if INTERPRETING else cpu, "CPU")
+    _LIBRARY.impl(name, on_its_card, "CUDA")
+    _LIBRARY.impl(name, fake, "Meta")
+    return cast(F, getattr(torch.ops.brgpu, name).default)
+
+
+def scratch_bytes(device: torch.device) -> int:
+    """How much one step should work on: what a CPU's cache holds, or enough to fill a GPU."""
+    return 2**31 if device.type == "cuda" else 2**24
+
+
+def spare_bytes(device: torch.device) -> int:
+    """Memory to keep data in, apart from the host's."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0

@@ -1,0 +1,92 @@
+"""Sequential minimal optimisation, with second-order pair selection (Fan, Chen and Lin, 2005).
+
+Each step depends on the last and touches two rows, so it runs on one CPU core for every device.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brgpu.kernels.runtime import cpu_function
+from brgpu.kernels.simd import LANES, full, load, store, where_less
+
+_INF = np.float32(np.inf)
+
+
+@cpu_function
+def _best_lane(values: Any, places: Any, scratch: Any) -> tuple[float, int]:
+    store(scratch, 0, values)
+    store(scratch, LANES, places)
+    lane = np.argmax(scratch[:LANES])
+    return scratch[lane], int(scratch[LANES + lane]) + lane
+
+
+@cpu_function
+def _solve(gram: Any, slope: Any, low: Any, high: Any, beta: Any, tolerance: float) -> float:
+    """Improve `beta` in place, given slope = targets - gram @ beta, and return the bias."""
+    n = len(beta)
+    padded = (n + LANES - 1) // LANES * LANES
+    g, diagonal = np.zeros(padded, np.float32), np.ones(padded, np.float32)
+    row, change = np.zeros(padded, np.float32), np.zeros(padded, np.float32)
+    no_rise, no_fall = np.full(padded, _INF), np.full(padded, _INF)  # 0 where beta may move
+    scratch = np.empty(2 * LANES, np.float32)
+    g[:n], diagonal[:n] = slope, np.diag(gram)
+    no_rise[:n], no_fall[:n] = np.where(beta < high, 0, _INF), np.where(beta > low, 0, _INF)
+    flat = np.float32(1e-6) * diagonal[:n].max() + np.float32(1e-30)  # for duplicate examples
+    top = bottom = 0.0
+    for _ in range(1000 * n + 100_000):
+        best, place, least = full(-_INF, LANES), full(np.float32(0), LANES), full(-_INF, LANES)
+        for k in range(0, padded, LANES):
+            v = load(g, k, LANES) - load(change, k, LANES)
+            store(g, k, v)
+            rising, falling = v - load(no_rise, k, LANES), 0 - v - load(no_fall, k, LANES)
+            best, place = where_less(best, rising, rising, best), where_less(best, rising, k, place)
+            least = where_less(least, falling, falling, least)
+        top, i = _best_lane(best, place, scratch)
+        bottom = -_best_lane(least, place, scratch)[0]
+        if not top - bottom > tolerance:
+            break
+        for k in range(n):
+            row[k] = gram[i, k]
+        best = full(-_INF, LANES)
+        for k in range(0, padded, LANES):
+            gap = top - load(g, k, LANES) - load(no_fall, k, LANES)
+            curve = diagonal[i] + load(diagonal, k, LANES) - 2 * load(row, k, LANES)
+            gain = where_less(gap, 0, 0, gap * gap / where_less(curve, flat, flat, curve))
+            best, place = where_less(best, gain, gain, best), where_less(best, gain, k, place)
+        j = _best_lane(best, place, scratch)[1]
+        step = (top - g[j]) / max(diagonal[i] + diagonal[j] - 2 * row[j], flat)
+        step = min(step, high[i] - beta[i], beta[j] - low[j])
+        beta[i] = high[i] if step >= high[i] - beta[i] else beta[i] + step
+        beta[j] = low[j] if step >= beta[j] - low[j] else beta[j] - step
+        for k in (i, j):
+            no_rise[k], no_fall[k] = (
+                0 if beta[k] < high[k] else _INF,
+                0 if beta[k] > low[k] else _INF,
+            )
+        for k in range(n):
+            change[k] = np.float32(step) * (row[k] - gram[j, k])
+    return bottom if top == -_INF else top if bottom == _INF else (top + bottom) / 2
+
+
+def smo(
+    gram: Tensor, targets: Tensor, low: Tensor, high: Tensor, start: Tensor, tolerance: float
+) -> tuple[Tensor, float]:
+    """Minimise beta' gram beta / 2 - targets' beta, for low <= beta <= high and sum beta = 0.
+
+    Args:
+        gram: (n, n) float32, positive semi-definite.
+        targets, low, high: (n,); the limits may be infinite.
+        start: (n,), feasible.
+        tolerance: The largest violation of the optimality conditions, in units of `targets`.
+
+    Returns:
+        beta, (n,) float32 on the device of `gram`, and the equality's multiplier: the bias.
+    """
+    slope = (targets - gram @ start.float()).float().cpu().numpy()
+    low, high, beta = (v.to("cpu", torch.float64, copy=True) for v in (low, high, start))
+    matrix = gram.cpu().contiguous().numpy()
+    bias = _solve(matrix, slope, low.numpy(), high.numpy(), beta.numpy(), tolerance)
+    return beta.to(gram.device, torch.float32), float(bias)
