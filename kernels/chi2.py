@@ -95,14 +95,14 @@ def _sum_terms(
 
 
 @gpu_kernel
-def _pair_sum(x: Any, z: Any, k: Any, n: Any, m: Any, N: Any, M: Any) -> Any:
+def _pair_sum(x: "Any", z: "Any", k: "Any", n: "Any", m: "Any", N: "Any", M: "Any") -> "Any":
     return tl.load(x + k * N + n)[:, None] + tl.load(z + k * M + m)[None, :]
 
 
 @gpu_kernel
 def _chi2_kernel(
-    x: Any, z: Any, scale: Any, x_sums: Any, z_sums: Any, weights: Any, out: Any, gamma: Any,
-    N: Any, M: Any, K: "tl.constexpr", FUSED: "tl.constexpr", B: "tl.constexpr",
+    x: "Any", z: "Any", scale: "Any", x_sums: "Any", z_sums: "Any", weights: "Any", out: "Any", gamma: "Any",
+    N: "Any", M: "Any", K: tl.constexpr, FUSED: tl.constexpr, B: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` and `z` are (K, N) and (K, M) reciprocals, with K a multiple of four."""
     across = tl.cdiv(M, B)

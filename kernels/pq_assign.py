@@ -41,8 +41,8 @@ def _assign(x: Any, centroids: Any, halves: Any, out: Any) -> None:
 
 @gpu_kernel
 def _assign_kernel(
-    x: Any, centroids: Any, halves: Any, out: Any, rows: Any, parts: Any,
-    K: "tl.constexpr", D: "tl.constexpr", BN: "tl.constexpr", BK: "tl.constexpr",
+    x: "Any", centroids: "Any", halves: "Any", out: "Any", rows: "Any", parts: "Any",
+    K: tl.constexpr, D: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     m = (tl.program_id(0) % parts).to(tl.int64)
     n = (tl.program_id(0) // parts).to(tl.int64) * BN + tl.arange(0, BN)

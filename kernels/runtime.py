@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import cache, wraps
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
@@ -16,7 +17,7 @@ try:
     import triton
     import triton.language as tl
 except ImportError:  # CPU builds of torch come without Triton, and never launch a kernel
-    triton = tl = None
+    triton, tl = None, SimpleNamespace(constexpr=int)
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -99,9 +99,9 @@ def _describe(
 
 @gpu_kernel
 def _describe_kernel(
-    pooled: Any, weights: Any, out: Any, count: Any, rows: Any, columns: Any, channels: Any,
-    height: Any, width: Any, size: Any, step: Any, offset: Any, floor: Any,
-    ROOT: "tl.constexpr", SCALE: "tl.constexpr", BLOCK: "tl.constexpr",
+    pooled: "Any", weights: "Any", out: "Any", count: "Any", rows: "Any", columns: "Any", channels: "Any",
+    height: "Any", width: "Any", size: "Any", step: "Any", offset: "Any", floor: "Any",
+    ROOT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     k = tl.arange(0, 128)

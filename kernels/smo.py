@@ -68,6 +68,8 @@ def _solve(gram: Any, slope: Any, low: Any, high: Any, beta: Any, tolerance: flo
             )
         for k in range(n):
             change[k] = np.float32(step) * (row[k] - gram[j, k])
+    if top == -_INF and bottom == _INF:  # every cost is zero
+        return 0.0
     return bottom if top == -_INF else top if bottom == _INF else (top + bottom) / 2
 
 

@@ -87,7 +87,7 @@ class Settings:
         if paper:
             return settings.changed(**_PAPER, normalisation="l2" if ranker == "chi2" else "tf")
         return (
-            settings.changed(normalisation="density", c=5.0, sharpness=1.5, stop=0.0)
+            settings.changed(normalisation="density", c=5.0, sharpness=2.0, stop=0.0)
             if ranker == "chi2"
             else settings
         )
@@ -118,9 +118,8 @@ _PAPER: dict[str, Any] = {
     "flips": False,
     "refine": False,
     "paper_protocol": True,
-    "overlap": 0.5,
-    "leaf": 0.25,
-    "c": 5.0,
+    "leaf": 0.18,
+    "c": 6.0,
     "max_calls": 240,
     "stop": -0.2,
 }

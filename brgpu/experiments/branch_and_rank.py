@@ -32,8 +32,8 @@ def run(study: Study) -> None:
         (ranker, setting): trial(
             study, settings_for(study, ranker, setting == "paper's"), "trainval", "test", classes
         )
-        for setting in ("paper's", "tuned")
         for ranker in ("anchor", "chi2")
+        for setting in ("paper's", "tuned")
     }
     columns: dict[str, list[float | None]] = {}
     for (ranker, metric), published in _PUBLISHED.items():

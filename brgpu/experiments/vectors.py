@@ -22,8 +22,8 @@ def content_key(paths: Sequence[PathLike]) -> str:
     return Bundle({"files": [file_digest(path) for path in paths]}).fingerprint()
 
 
-def encode_files(encoder: Encoder, paths: Sequence[PathLike]) -> Tensor:
-    """(N, dim) float16 vectors, on the CPU."""
+def encode_files(encoder: Encoder, *sets: Sequence[PathLike]) -> Tensor:
+    """(N, dim) float16 vectors of all `sets`, on the CPU."""
     cache = Cache("vectors", encoder.identity)
 
     def encode(chunk: list[PathLike]) -> Bundle:
@@ -36,11 +36,12 @@ def encode_files(encoder: Encoder, paths: Sequence[PathLike]) -> Tensor:
             vectors.append(result[1].half().cpu())
         return Bundle({}, {"x": torch.stack(vectors)})
 
-    out = torch.empty(len(paths), encoder.dim, dtype=torch.float16)
-    for i, chunk in enumerate(progress(list(chunks(paths, 128)), f"Encoding, {encoder.name}")):
-        out[128 * i : 128 * (i + 1)] = cache.get_or_make(
-            content_key(chunk), partial(encode, chunk)
-        ).tensors["x"]
+    out, first = torch.empty(sum(map(len, sets)), encoder.dim, dtype=torch.float16), 0
+    for chunk in progress(
+        [c for paths in sets for c in chunks(paths, 128)], f"Encoding, {encoder.name}"
+    ):
+        entry = cache.get_or_make(content_key(chunk), partial(encode, chunk))
+        out[first : first + len(chunk)], first = entry.tensors["x"], first + len(chunk)
     return out
 
 

@@ -103,6 +103,12 @@ def _open_unusual(path: str) -> Image.Image:
     raise BrgpuError("not an image, or no decoder for its format" if start else "empty file")
 
 
+def _is_deep_and_planar(image: Image.Image) -> bool:
+    tags = getattr(image, "tag_v2", {})
+    planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    return planar and max(tags.get(ExifTags.Base.BitsPerSample, (8,))) > 8
+
+
 @contextmanager
 def opened(path: str) -> Iterator[Image.Image]:
     """Read a file's header. Whatever fails within the block becomes an `ImageError`."""
@@ -113,6 +119,9 @@ def opened(path: str) -> Iterator[Image.Image]:
             try:
                 image: Image.Image = Image.open(path, formats=_formats())
             except UnidentifiedImageError:
+                image = _open_unusual(path)
+            if _is_deep_and_planar(image):  # Pillow misreads these
+                image.close()
                 image = _open_unusual(path)
             with image:
                 check_size(image.width * image.height)

@@ -116,7 +116,12 @@ class Cascade:
         return ordered
 
     def search(
-        self, weights: Tensor, k: int, among: Tensor | None = None, exact: bool = False
+        self,
+        weights: Tensor,
+        k: int,
+        among: Tensor | None = None,
+        exact: bool = False,
+        watched: int = WATCHED,
     ) -> tuple[Tensor, Tensor]:
         """The best k visible rows, of all or `among` these, and their exact scores."""
         score = partial(self.store.vectors.score, weights)
@@ -128,7 +133,7 @@ class Cascade:
             total = len(among)
         rows, scores = rest, score(rest)  # items that have no codes yet
         if total:
-            found = self._shortlist(weights, max(k, WATCHED), among, total)
+            found = self._shortlist(weights, max(k, watched), among, total)
             rows, scores = torch.cat([found[0], rows]), torch.cat([found[1], scores])
         return top(rows, scores, k)
 

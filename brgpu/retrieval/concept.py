@@ -35,20 +35,31 @@ class Concept:
     prior: Tensor  #: (0 or 1, D): the vector of `text`
     positives: Tensor  #: (n, D)
     negatives: Tensor  #: (m, D)
+    by_mark: Tensor  #: (n,) which positives were marked among hits, not given as examples
     weights: Tensor  #: (D,)
     bias: float = 0.0
+
+    @classmethod
+    def blank(cls, encoder: str, text: str | None, prior: Tensor) -> "Concept":
+        """A concept with no examples and no weights yet."""
+        none = prior[:0]
+        return cls(encoder, text, prior, none, none, none[:, 0].bool(), none.sum(0))
 
     def __repr__(self) -> str:
         return f"Concept({self.text!r}, {len(self.positives)} right, {len(self.negatives)} wrong, {self.encoder})"
 
-    def marked(self, right: Tensor, wrong: Tensor) -> "Concept":
+    def marked(self, right: Tensor, wrong: Tensor, *, on_hits: bool = False) -> "Concept":
         """With these vectors as evidence too. A later mark replaces an earlier one; `wrong` is later."""
         right = right[~same_vectors(right, wrong)]
         new = torch.cat([right, wrong])
         positives, negatives = (old.to(new.device) for old in (self.positives, self.negatives))
+        kept = ~same_vectors(positives, new)
         return replace(
             self,
-            positives=torch.cat([positives[~same_vectors(positives, new)], right]),
+            positives=torch.cat([positives[kept], right]),
+            by_mark=torch.cat(
+                [self.by_mark.to(new.device)[kept], kept.new_full((len(right),), on_hits)]
+            ),
             negatives=torch.cat([negatives[~same_vectors(negatives, new)], wrong]),
         )
 

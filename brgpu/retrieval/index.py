@@ -50,7 +50,7 @@ class Index:
         store.require(self.path)
         self._lock = threading.Lock()
         self._state: Snapshot | None = None
-        self._meta = self._snapshot.store.meta
+        self._meta = self.snapshot().store.meta
 
     @classmethod
     def open(cls, path: PathLike, *, device: Device = None) -> "Index":
@@ -111,8 +111,8 @@ class Index:
         """Train the cascade's codes now, even if the collection is too small to gain from them."""
         building.compress(self.path, self.device)
 
-    @property
-    def _snapshot(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
+        """The last commit."""
         with self._lock, catalogue.transaction(self.path) as source:
             meta, known = source.meta(), self._state and self._state.store.meta
             if known and known["id"] != meta.get("id"):
@@ -144,18 +144,18 @@ class Index:
             )
 
     def __len__(self) -> int:
-        return self._snapshot.count
+        return self.snapshot().count
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, {len(self)} items, {self.encoder_identity})"
 
     def info(self) -> dict[str, Any]:
         """What it holds. Every byte is read and checked for damage."""
-        return self._snapshot.describe()
+        return self.snapshot().describe()
 
     def vectors(self, examples: Any) -> Tensor:
         """(n, D) float32 vectors of item ids, or of any other examples."""
-        return example_vectors(examples, self._snapshot, self.encoder)
+        return example_vectors(examples, self.snapshot(), self.encoder)
 
     def _fit(
         self, concept: Concept, pool: "Index | PathLike | None", solver: str = "dual"
@@ -164,8 +164,12 @@ class Index:
             self if pool is None else pool if isinstance(pool, Index) else Index(pool, self.device)
         )
         self._check(other.encoder_identity, f"The pool {other.path}")
+        snapshot = (
+            other if other.device == self.device else Index(other.path, self.device)
+        ).snapshot()
+        own = snapshot.store.meta["id"] == self._meta["id"]
         return learning.fit(
-            concept, other._snapshot.pool(own=other is self), solver, own=other is self
+            concept, snapshot.pool(own=own), snapshot.probe if own else None, solver
         )
 
     def learn(
@@ -197,7 +201,7 @@ class Index:
             if not text:
                 raise BrgpuError("A web search needs words to search for.")
             right = torch.cat([right, web_vectors(web_source(web), text, self.encoder)])
-        blank = Concept(self.encoder_identity, text, prior, right[:0], wrong[:0], right.sum(0))
+        blank = Concept.blank(self.encoder_identity, text, prior)
         return self._fit(blank.marked(right, wrong), pool, solver)
 
     def refine(
@@ -210,7 +214,9 @@ class Index:
     ) -> Concept:
         """Relevance feedback: learn again with these marks too. The last mark on a picture wins."""
         self._check(concept.encoder, "The concept")
-        return self._fit(concept.marked(self.vectors(right), self.vectors(wrong)), pool)
+        return self._fit(
+            concept.marked(self.vectors(right), self.vectors(wrong), on_hits=True), pool
+        )
 
     def _weights(self, query: Any) -> tuple[Tensor, float]:
         if isinstance(query, str):
@@ -244,7 +250,7 @@ class Index:
         if k < 1:
             raise BrgpuError(f"k must be at least 1, not {k}.")
         weights, bias = self._weights(query)
-        snapshot, rows = self._snapshot, None
+        snapshot, rows = self.snapshot(), None
         if within is not None:
             ids = [i if isinstance(i, Hit) else item_id(i, snapshot) for i in as_list(within)]
             rows = snapshot.rows_of(ids)
@@ -279,7 +285,10 @@ class Index:
                 x[g[: (len(g) + 1) // 2]] for g in [rows, *(g for g in groups if g is not rows)]
             )
             sense = self._fit(
-                replace(concept, positives=x[:0]).marked(right, torch.cat([x[:0], *wrong])), None
+                replace(concept, positives=x[:0], by_mark=concept.by_mark[:0]).marked(
+                    right, torch.cat([x[:0], *wrong])
+                ),
+                None,
             )
             found.append(Sense(sense, self.search(sense, k)))
         return found
@@ -293,7 +302,7 @@ class Index:
         """
         concept = self.learn(positives=examples)
         hits = self.search(concept, max(k, shortlist), **filters)
-        images = [self._snapshot.image_of(source) for source, _ in expand(examples)]
+        images = [self.snapshot().image_of(source) for source, _ in expand(examples)]
         counts = Verifier(images, self.device).count(hits[:shortlist])
         hits[:shortlist] = [replace(hit, inliers=n) for hit, n in zip(hits, counts, strict=False)]
         return Hits(

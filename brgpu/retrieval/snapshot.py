@@ -60,6 +60,10 @@ class Snapshot:
             )
         return self._pools[size]
 
+    def probe(self, weights: Tensor) -> tuple[Tensor, int]:
+        """The vectors of roughly the best 50 items, and the number of all items."""
+        return self.store.vectors.read(self.cascade.search(weights, 50, watched=50)[0]), self.count
+
     def describe(self) -> dict[str, Any]:
         """A summary, after checking every shard against its checksum."""
         for column in self.store.columns.values():

@@ -8,8 +8,10 @@ from torch import Tensor
 from brgpu.kernels.inner import inner
 from brgpu.kernels.sgd import sgd
 from brgpu.svm.dual import Margins, solve_dual
+from brgpu.svm.spectrum import strongest_eigenvectors
 
 _SPLITS, _EPOCHS, _POLISH_EPOCHS = 4, 10, 10
+_STRONGEST = 96  # directions; the others have too little variance for whitening to change them
 
 
 class Pool:
@@ -20,7 +22,7 @@ class Pool:
     """
 
     def __init__(self, vectors: Tensor) -> None:
-        self.vectors, self.mean = vectors, vectors.mean(0)
+        self.mean = vectors.mean(0)
         self.centred = vectors - self.mean
         spread, length = (
             float(torch.linalg.vector_norm(v)) / len(v) ** 0.5 for v in (self.centred, vectors)
@@ -31,6 +33,21 @@ class Pool:
     def standardise(self, x: Tensor) -> Tensor:
         """Other vectors in the pool's units."""
         return (x - self.mean) / self.scale
+
+    def restore(self, x: Tensor) -> Tensor:
+        """The inverse of `standardise`."""
+        return x * self.scale + self.mean
+
+    @cached_property
+    def _spectrum(self) -> tuple[Tensor, Tensor]:
+        """The largest variances, and their directions scaled by the standard deviation."""
+        values, vectors = strongest_eigenvectors(self.gram, _STRONGEST)
+        return values / len(self.gram), vectors.T @ self.centred / len(self.gram) ** 0.5
+
+    def whiten(self, direction: Tensor, ridge: float) -> Tensor:
+        """ridge (covariance + ridge I)^-1 `direction`: damp what varies most among all items."""
+        variances, axes = self._spectrum
+        return direction - (axes @ direction / (variances + ridge)) @ axes
 
     @cached_property
     def gram(self) -> Tensor:

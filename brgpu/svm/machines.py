@@ -12,6 +12,7 @@ from torch import Tensor
 from brgpu.kernels.chi2 import chi2_distance, chi2_pack, chi2_score
 from brgpu.kernels.inner import inner
 from brgpu.svm.dual import Margins, solve_dual
+from brgpu.svm.spectrum import strongest_eigenvectors
 
 State = dict[str, Tensor]
 
@@ -43,13 +44,10 @@ class AnchorPlanes:
         """Train on (n, F) features."""
         x = x.float()
         gram = inner(x, x)
-        # The dominant right singular vectors of x, by subspace iteration on its Gram matrix.
-        noise = torch.randn(len(x), self.planes + 8, generator=torch.Generator().manual_seed(0))
-        basis = noise.to(x.device)
-        for _ in range(3):
-            basis = torch.linalg.qr(gram @ basis).Q
-        vectors = basis @ torch.linalg.eigh(basis.T @ gram @ basis).eigenvectors.flip(1)
-        planes = torch.nn.functional.normalize(vectors[:, : self.planes].T @ x, dim=1)
+        # The anchor planes are the dominant right singular vectors of x.
+        planes = torch.nn.functional.normalize(
+            strongest_eigenvectors(gram, self.planes)[1].T @ x, dim=1
+        )
         code = _code(x @ planes.T)
         weights, state = _solve(gram.mul_(code @ code.T), margins, start)
         return state | {"planes": torch.cat([planes, (code * weights[:, None]).T @ x])}

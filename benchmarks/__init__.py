@@ -1,0 +1,1 @@
+"""brgpu beside its peers. Run `make bench`, or `python -m benchmarks [JOB...]`."""

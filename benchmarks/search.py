@@ -1,0 +1,99 @@
+"""Search and feedback in large indexes."""
+
+import subprocess
+import sys
+import time
+from itertools import cycle
+
+import numpy as np
+import torch
+
+import brgpu
+from benchmarks.harness import Row, resident
+from benchmarks.inputs import embeddings
+
+
+def _concepts(index, count=20):
+    """Concepts from ten items that are like one another, and from one."""
+    groups = [index.search(index.vectors([i])[0], 30)[::3] for i in range(count)]
+    return [index.learn(positives=hits[: 1 if i % 2 else 10]) for i, hits in enumerate(groups)]
+
+
+def _recall(index, concepts):
+    kept = [
+        len(set(index.search(c, 100)) & set(index.search(c, 100, exact=True))) for c in concepts
+    ]
+    return f"recall {np.mean(kept) / 100:.3f} over {len(kept)} concepts"
+
+
+def search(device, work):
+    x = torch.cat(list(embeddings(1_000_000)))
+    index = brgpu.Index.from_vectors(x, work / "million", device=device)
+    concepts, held = _concepts(index), []
+
+    def flat(weights):
+        import faiss
+
+        if not held:
+            held.append(faiss.IndexFlatIP(768))
+            held[0].add(x.numpy())
+        return held[0].search(np.asarray(weights, np.float32)[None], 100)[1]
+
+    ours, theirs = cycle(concepts), cycle(concepts)
+    yield Row(
+        "search, 1M x 768, top 100", lambda: index.search(next(ours), 100), "faiss IndexFlatIP",
+        lambda: flat(next(theirs).weights.cpu()), lambda *_: _recall(index, concepts),
+    )  # fmt: skip
+    marks = [hit.id for hit in index.search(concepts[0], 20)]
+
+    def feedback():
+        from sklearn.svm import LinearSVC
+
+        rows = [*marks, *range(0, 1_000_000, 1000)]
+        return flat(
+            LinearSVC(C=0.1, class_weight="balanced")
+            .fit(x[rows], np.arange(len(rows)) < 10)
+            .coef_[0]
+        )
+
+    yield Row(
+        "a round of feedback, 1M x 768", lambda: index.search(index.refine(concepts[0], marks[:10], marks[10:]), 100),
+        "faiss + scikit-learn", feedback,
+    )  # fmt: skip
+    command = [
+        sys.executable,
+        "-m",
+        "brgpu",
+        "search",
+        work / "million",
+        "--right",
+        "0",
+        "--device",
+        str(device),
+    ]
+    yield Row(
+        "`brgpu search`, 1M x 768, from a cold start", lambda: subprocess.run(command, check=True, capture_output=True),
+        "`import torch`", lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True),
+    )  # fmt: skip
+
+
+def scale(device, work):
+    """Not run by default: it writes 17 GB."""
+    index, spent = None, 0.0
+    for batch in embeddings(10_000_000):
+        start = time.perf_counter()
+        if index is None:
+            index = brgpu.Index.from_vectors(batch, work / "scale", device=device)
+        else:
+            index.add(batch)
+        spent += time.perf_counter() - start
+        if len(index) in (10**5, 10**6, 10**7):
+            concepts = _concepts(index, 6)
+            disk = sum(path.stat().st_size for path in index.path.iterdir()) / len(index)
+            facts = f"built in {spent:.0f} s; {disk:.0f} bytes an item on disk; {resident('RssAnon') / 1e6:.0f} MB of the process's own memory"
+            queries = cycle(concepts)
+            yield Row(
+                f"search, {len(index):,} x 768", lambda i=index, q=queries: i.search(next(q), 100), "`exact=True`",
+                lambda i=index, c=concepts: i.search(c[0], 100, exact=True),
+                lambda *_, i=index, c=concepts, f=facts: f"{_recall(i, c)}; {f}",
+            )  # fmt: skip

@@ -1,0 +1,183 @@
+"""One encoder's part of VISOR's experiments: its classifiers, its scores with PQ on, its cascade."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brgpu.encoding.encoder import Encoder
+from brgpu.encoding.picodes import PiCoDes
+from brgpu.encoding.pq import ProductQuantiser, paper_width
+from brgpu.experiments.categories import index_of, judge
+from brgpu.experiments.collection import Collection
+from brgpu.experiments.study import Study
+from brgpu.experiments.vectors import encode_files, fitted_encoder
+from brgpu.features.batches import extract_stream
+from brgpu.kernels.inner import inner
+from brgpu.kernels.pq_scan import pq_scan
+from brgpu.retrieval.cascade import Cascade
+from brgpu.retrieval.index import Index
+from brgpu.retrieval.quantisers import Quantisers
+from brgpu.retrieval.store import Store
+from brgpu.retrieval.vectors import scan_codes
+from brgpu.svm.dual import Margins, solve_dual
+
+_COSTS = (1.0, 3.0, 10.0, 30.0)
+_K = 10  # the cascade's recall is taken at this k, as a few thousand images stand for a million
+
+
+def seconds(work: Callable[[], Any], device: torch.device, repeats: int = 5) -> float:
+    """The median time of `work`."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
+def encoded(name: str, study: Study, images: Collection) -> tuple[Encoder, Tensor, Tensor]:
+    """An encoder fitted on the training images, and its vectors of them and of the collection."""
+    encoder = fitted_encoder("bow" if name == "picodes" else name, images.train, study.device)
+    train, searched = (
+        encode_files(encoder, images.train),
+        encode_files(encoder, images.test, images.distractors),
+    )
+    if name != "picodes":
+        return encoder, train, searched
+    bits = PiCoDes.learn(encoder, train.to(study.device), (images.train_signs > 0).to(study.device))
+    train, searched = (
+        torch.cat([bits.binarise(p.to(study.device)).cpu() for p in x.split(1024)])
+        for x in (train, searched)
+    )
+    return bits, train, searched
+
+
+def _duals(gram: Tensor, signs: Tensor, cost: float) -> Tensor:
+    """(classes, n) weights of one-against-the-rest SVMs."""
+    problems = (
+        Margins(own > 0, own.float(), cost * own.abs().float()) for own in signs.T.to(gram.device)
+    )
+    return torch.stack([solve_dual(gram, margins)[0] for margins in problems])
+
+
+def classifiers(x: Tensor, signs: Tensor, device: torch.device) -> tuple[Tensor, float]:
+    """(classes, D) weights, and their C: the best from every other training image to the rest."""
+    gram = torch.zeros(len(x), len(x), device=device)
+    for block in x.split(8192, 1):
+        gram += inner(block := block.to(device, torch.float32), block)
+
+    def quality(cost: float) -> float:
+        scores = _duals(gram[::2, ::2].contiguous(), signs[::2], cost) @ gram[::2, 1::2]
+        return sum(judge(row, own)[0] for row, own in zip(scores, signs[1::2].T, strict=True))
+
+    duals = _duals(gram, signs, cost := max(_COSTS, key=quality))
+    return torch.cat(
+        [duals @ block.to(device, torch.float32) for block in x.split(8192, 1)], 1
+    ), cost
+
+
+def compressed_scorer(
+    store: Store, train: Tensor, device: torch.device
+) -> tuple[Callable[..., Tensor], int]:
+    """score(weights, rows) on the paper's codes of a compressed index, and their bytes."""
+    if store.meta["binary"]:
+        return store.vectors.score, store.vectors.column.width
+    if (centroids := Quantisers.load(store, device).fine) is not None:
+        fine = ProductQuantiser(centroids)
+        return lambda weights, rows: scan_codes(store.fine, fine.tables(weights), rows), len(
+            centroids
+        )
+    short = ProductQuantiser.fit(train.to(device), paper_width(store.vectors.dim))
+    codes = short.encode(store.vectors.read(torch.arange(len(store), device=device)))
+    return lambda weights, rows: pq_scan(codes, short.tables(weights), rows), codes.shape[1]
+
+
+def cascade_recall(cascade: Cascade, queries: Tensor) -> dict[str, float]:
+    """The share of the exact top 10 that the default cascade keeps, and of the items that it reads in full."""
+    vectors, read, kept = cascade.store.vectors, [], []
+    score = vectors.score
+
+    def counted(weights: Tensor, rows: Tensor) -> Tensor:
+        read.append(len(rows))
+        return score(weights, rows)
+
+    exact = [cascade.search(w, _K, exact=True)[0] for w in queries]
+    vectors.score = counted  # type: ignore[method-assign]
+    for weights, best in zip(queries, exact, strict=True):
+        kept.append(torch.isin(best, cascade.search(weights, _K, watched=2 * _K)[0]).float().mean())
+    del vectors.score
+    return {
+        "recall": float(torch.stack(kept).mean()),
+        "read": sum(read) / len(queries) / len(cascade.store),
+    }
+
+
+def _on_the_fly(
+    index: Index, images: Collection, score: Callable[[Tensor], Tensor], study: Study, train: Tensor
+) -> dict[str, Any]:
+    """Table 3: concepts from noisy examples and a fixed pool, and the time that each stage takes."""
+    assert index.encoder
+    encoder, known = index.encoder, {path: i for i, path in enumerate(images.train)}
+
+    def vectors(paths: list[str]) -> Tensor:
+        return (
+            train[[known[p] for p in paths]]
+            if known.keys() >= set(paths)
+            else encode_files(encoder, paths)
+        )
+
+    examples, negatives, result = [vectors(paths) for paths in images.web], vectors(images.pool), {}
+    for size, count in (("small", max(2, len(negatives) // 10)), ("enlarged", len(negatives))):
+        with index_of(negatives[:count], encoder, study.out) as pool:
+            for solver in ("dual", "sgd"):
+                learn = partial(index.learn, None, pool=pool, solver=solver)
+                result[f"{size} {solver}"] = [score(learn(x).weights).tolist() for x in examples]
+                result[f"{size} {solver} s"] = seconds(partial(learn, examples[0]), study.device, 3)
+    files = extract_stream(encoder.encode, images.web[0], encoder.fit_size, study.device)
+    return result | {
+        "features s": seconds(lambda: list(files), study.device, 1),
+        "examples": len(images.web[0]),
+    }
+
+
+def measure(name: str, study: Study, images: Collection) -> dict[str, Any]:
+    """Everything that the tables need of one encoder. `scores` is (classes, collection)."""
+    encoder, train, searched = encoded(name, study, images)
+    weights, cost = classifiers(train, images.train_signs, study.device)
+    rows = torch.arange(len(searched), device=study.device)
+    few = [
+        train[(own > 0).nonzero()[i : i + 10, 0]]
+        for own in images.train_signs.T
+        for i in (0, 10, 20)
+    ]
+    with index_of(searched, encoder, study.out) as index:
+        index.compress()
+        cascade = index.snapshot().cascade
+        scorer, size = compressed_scorer(cascade.store, train, study.device)
+        score = partial(scorer, rows=rows)
+        concepts = torch.stack(
+            [*weights, *(index.learn(positives=x).weights for x in few if len(x))]
+        )
+        timed = {
+            "full": partial(cascade.search, weights[0], 100, exact=True),
+            "codes": partial(score, weights[0]),
+            **{f"1/{n}": partial(scorer, weights[0], rows[::n]) for n in (10, 100)},
+        }
+        return {
+            "c": cost,
+            "bytes": size,
+            "full bytes": cascade.store.vectors.column.width,
+            "scores": [score(w).tolist() for w in weights],
+            "full scores": [cascade.store.vectors.score(w, rows).tolist() for w in weights],
+            "seconds": {label: seconds(work, study.device) for label, work in timed.items()},
+            "concepts": len(concepts),
+            **cascade_recall(cascade, concepts),
+            "web": _on_the_fly(index, images, score, study, train) if name == "bow" else None,
+        }

@@ -1,0 +1,208 @@
+"""The right result for each kind of image that people bring."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image, ImageOps
+from skimage import data as samples
+
+import brgpu
+from brgpu.errors import ImageError
+from brgpu.images import decode
+from brgpu.images.load import image_size, load_image, longest_side
+
+
+@pytest.fixture(scope="module")
+def photo():
+    return ImageOps.autocontrast(Image.fromarray(samples.chelsea()).resize((96, 64)))
+
+
+def error(source, expected, fit=None):
+    return np.abs(
+        np.asarray(load_image(source, fit).to_pil(), float) - np.asarray(expected.convert("RGB"))
+    ).mean()
+
+
+def png(path, size, depth, kind, rows):
+    def chunk(name, body):
+        return (
+            struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", *size, depth, kind, 0, 0, 0))
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    )
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("turn", range(1, 9))
+def test_exif_orientation(photo, tmp_path, turn, suffix):
+    t = Image.Transpose
+    undo = {
+        2: t.FLIP_LEFT_RIGHT,
+        3: t.ROTATE_180,
+        4: t.FLIP_TOP_BOTTOM,
+        5: t.TRANSPOSE,
+        6: t.ROTATE_90,
+        7: t.TRANSVERSE,
+        8: t.ROTATE_270,
+    }
+    exif, path = Image.Exif(), tmp_path / f"a.{suffix}"
+    exif[274] = turn
+    (photo.transpose(undo[turn]) if turn > 1 else photo).save(
+        path, exif=exif, **({} if suffix == "tif" else {"quality": 98})
+    )
+    assert error(path, photo) < 4
+    assert error(path, photo.resize((24, 16)), longest_side(24)) < 6
+    assert image_size(path) == load_image(path, longest_side(24)).size == (96, 64)
+    with Image.open(path) as image:
+        assert error(image, photo) < 4
+
+
+@pytest.mark.parametrize("white", [1023, 4095, 65535])
+@pytest.mark.parametrize(
+    "form", ["grey.png", "grey.tif", "rgb.png", "rgb.tif", "deflated.tif", "planar.tif"]
+)
+def test_deep_images_are_scaled(photo, tmp_path, white, form):
+    expected, path = photo.convert("L") if form.startswith("grey") else photo, tmp_path / form
+    values = np.rint(np.asarray(expected) / 255 * white).astype(np.uint16)
+    if form == "grey.png":
+        Image.fromarray(values).save(path)
+    elif form == "rgb.png":
+        png(
+            path, photo.size, 16, 2, b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+        )
+    elif form == "planar.tif":
+        tifffile.imwrite(
+            path, np.moveaxis(values, 2, 0), photometric="rgb", planarconfig="separate"
+        )
+    else:
+        tifffile.imwrite(path, values, compression="zlib" if form == "deflated.tif" else None)
+    assert error(path, expected) < 1
+
+
+@pytest.mark.parametrize("white", [1, 255, 7.5])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_float_images_are_scaled(photo, tmp_path, white, mode):
+    expected = ImageOps.autocontrast(photo.convert(mode))
+    values = np.asarray(expected, np.float32) / 255 * white
+    values[0, 0] = np.nan
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb" if mode == "RGB" else None)
+    assert error(tmp_path / "a.tif", expected) < 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"), [("RGBA", "a.png"), ("LA", "a.png"), ("P", "a.png"), ("RGBA", "a.gif")]
+)
+def test_black_line_art_is_laid_on_white(tmp_path, mode, name):
+    art, expected = Image.new("RGBA", (20, 20), (0, 0, 0, 0)), Image.new("RGB", (20, 20), "white")
+    art.paste((0, 0, 0, 255), (5, 5, 7, 15))
+    expected.paste((0, 0, 0), (5, 5, 7, 15))
+    art.convert(mode).save(tmp_path / name)
+    assert error(tmp_path / name, expected) == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [("CMYK", "a.tif"), ("CMYK", "a.jpg"), ("L", "a.png"), ("P", "a.png"), ("1", "a.tif")],
+)
+def test_other_modes_equal_their_rgb_copy(photo, tmp_path, mode, name):
+    photo.convert(mode).save(tmp_path / name, **({"quality": 98} if name == "a.jpg" else {}))
+    assert error(tmp_path / name, photo.convert(mode)) < 2
+
+
+def test_wrong_extension_trailing_bytes_and_broken_exif(photo, tmp_path):
+    photo.save(tmp_path / "clean.jpg")
+    (tmp_path / "odd.PNG").write_bytes((tmp_path / "clean.jpg").read_bytes() + b"trailing" * 50)
+    photo.save(tmp_path / "exif.jpg", exif=b"Exif\0\0nonsense")
+    for name in ("odd.PNG", "exif.jpg"):
+        assert torch.equal(
+            load_image(tmp_path / name).pixels, load_image(tmp_path / "clean.jpg").pixels
+        )
+
+
+def test_unreadable_files_say_why(photo, tmp_path, monkeypatch):
+    photo.save(tmp_path / "whole.jpg")
+    photo.save(tmp_path / "raw.NEF", "TIFF")
+    whole = (tmp_path / "whole.jpg").read_bytes()
+    for name, content in {
+        "cut.jpg": whole[: len(whole) // 2],
+        "empty.jpg": b"",
+        "page.jpg": b"<html>",
+        "a.heic": b"\0\0\0\x18ftypheic" + bytes(40),
+    }.items():
+        (tmp_path / name).write_bytes(content)
+    monkeypatch.setattr(decode, "_formats", lambda: ["JPEG", "TIFF"])
+    reasons = {
+        "cut.jpg": "truncated",
+        "empty.jpg": "empty",
+        "page.jpg": "not an image",
+        "raw.NEF": "RAW",
+        "a.heic": "'heic' extra",
+        "gone.jpg": "No such file",
+    }
+    for name, reason in reasons.items():
+        with pytest.raises(ImageError, match=f"{name}: .*{reason}"):
+            load_image(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.webp"])
+def test_the_first_frame_is_used_and_said_so(tmp_path, caplog, name):
+    first = Image.new("RGB", (16, 16), "red")
+    first.save(tmp_path / name, save_all=True, append_images=[Image.new("RGB", (16, 16), "blue")])
+    assert error(tmp_path / name, first) < 3
+    assert "only the first" in caplog.text
+
+
+def test_the_size_limit_is_ours_and_comes_from_the_header(photo, tmp_path, monkeypatch):
+    with pytest.raises(ImageError, match="1,600 megapixels is over the limit of 1,000"):
+        load_image(png(tmp_path / "huge.png", (40_000, 40_000), 8, 0, b""))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    photo.save(tmp_path / "a.png")
+    assert error(tmp_path / "a.png", photo) == 0
+    assert Image.MAX_IMAGE_PIXELS == 100
+    monkeypatch.setenv("BRGPU_MAX_MEGAPIXELS", "0.001")
+    with pytest.raises(ImageError, match="over the limit"):
+        load_image(tmp_path / "a.png")
+
+
+def test_tensors_arrays_and_crops(photo):
+    array = np.array(photo)
+    tensor = torch.from_numpy(array).permute(2, 0, 1)
+    for source in (
+        photo,
+        array,
+        array / 255,
+        tensor,
+        tensor / 255,
+        tensor.float(),
+        tensor.long(),
+        tensor / 254.9,
+    ):
+        assert error(source, photo) < 0.5
+    assert error(brgpu.Crop(tensor, (10, 5, 500, 30)), photo.crop((10, 5, 96, 30))) == 0
+    for bad in (tensor[None], tensor[:, :0], 3.5, brgpu.Crop(photo, (200, 0, 300, 10))):
+        with pytest.raises(brgpu.BrgpuError):
+            load_image(bad)
+
+
+def test_real_files(data):
+    upright = load_image(data / "formats/orientation/Landscape_1.jpg", longest_side(90)).to_pil()
+    for path in (data / "formats/orientation").glob("*.jpg"):
+        assert error(path, upright, longest_side(90)) < 2
+    for path in (data / "formats/assorted").iterdir():
+        if not path.name.startswith("LICENSE"):
+            assert 10 < load_image(path).pixels.float().mean() < 255, path
+    assert (
+        error(
+            data / "formats/assorted/hopper_16bit.pgm",
+            Image.open(data / "formats/assorted/hopper_gray.jpg"),
+        )
+        < 5
+    )

@@ -1,0 +1,280 @@
+"""Web examples, from local servers that follow each service's API."""
+
+import io
+import json
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import brgpu
+
+pytest.importorskip("httpx")
+
+from brgpu.retrieval.web import fetch, http
+from brgpu.retrieval.web.sources import Brave, Commons, Openverse, SearXNG, web_source
+
+SOURCES = [Commons, Openverse, SearXNG, Brave]
+
+
+def commons(links, query):
+    first, size = int(query.get("gsroffset", 0)), min(50, int(query["gsrlimit"]))
+    pages = [
+        {"index": first + i, "imageinfo": [{"thumburl": link}]}
+        for i, link in enumerate(links[first : first + size])
+    ]
+    more = (
+        {"continue": {"gsroffset": first + size, "continue": "gsroffset||"}}
+        if links[first + size :]
+        else {}
+    )
+    return 200, ({"query": {"pages": pages[::-1]}} if pages else {}) | more
+
+
+def openverse(links, query):
+    page, size = int(query["page"]), int(query["page_size"])
+    if size > 50 or page * size > 240:
+        return 401, {"detail": "too deep"}
+    return 200, {
+        "page_count": -(-len(links) // size),
+        "results": [{"thumbnail": link} for link in links[(page - 1) * size : page * size]],
+    }
+
+
+def searxng(links, query):
+    own = links[(int(query["pageno"]) - 1) * 70 :][:70]
+    return 200, {
+        "results": [{"thumbnail_src" if i % 2 else "img_src": link} for i, link in enumerate(own)],
+        "unresponsive_engines": [],
+    }
+
+
+def brave(links, query):
+    own = links[: int(query["count"])]
+    return 200, {
+        "results": [
+            {"thumbnail": {"src": link}}
+            if i % 2
+            else {"thumbnail": None, "properties": {"url": link}}
+            for i, link in enumerate(own)
+        ]
+    }
+
+
+APIS = {
+    "/w/api.php": commons,
+    "/v1/images/": openverse,
+    "/search": searxng,
+    "/res/v1/images/search": brave,
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url, server = urlsplit(self.path), self.server
+        query, headers = dict(parse_qsl(url.query)), {}
+        server.seen.append((url.path, query, self.headers))
+        if url.path in APIS:
+            status, body, headers = (
+                server.script.pop(0)
+                if server.script
+                else (*APIS[url.path](server.links, query), {})
+            )
+        elif url.path == "/image":
+            noise = np.random.default_rng(int(query["n"])).integers(0, 255, (48, 48), np.uint8)
+            Image.fromarray(noise).save(buffer := io.BytesIO(), "PNG")
+            status, body = 200, buffer.getvalue()
+        elif url.path == "/redirect":
+            status, body, headers = 302, b"", {"Location": query["to"]}
+        else:
+            server.released.wait(5 * (url.path == "/slow"))
+            status, body = {"/page": (200, b"<html>"), "/large": (200, bytes(99_999))}.get(
+                url.path, (404, b"")
+            )
+        self.send_response(status)
+        for pair in headers.items():
+            self.send_header(*pair)
+        self.end_headers()
+        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Start servers. Of their addresses, 127.0.0.1 and 127.0.0.3 count as public."""
+    servers = []
+    monkeypatch.setattr(http, "is_public", lambda address: address in ("127.0.0.1", "127.0.0.3"))
+    monkeypatch.setenv("no_proxy", "*")
+
+    def start(host="127.0.0.1"):
+        servers.append(server := ThreadingHTTPServer((host, 0), Handler))
+        server.socket.listen(64)
+        server.handle_error = lambda *_: None
+        server.base, server.seen, server.script = f"http://{host}:{server.server_port}", [], []
+        server.links, server.released = (
+            [f"{server.base}/image?n={n}" for n in range(400)],
+            threading.Event(),
+        )
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        return server
+
+    yield start
+    for server in servers:
+        server.released.set()
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr(time, "sleep", (seconds := []).append)
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"), zip(SOURCES, (300, 200, 300, 200), strict=True), ids=str
+)
+def test_paging_keeps_the_services_order(serve, kind, count):
+    server = serve()
+    assert kind(server.base, "key").links("steam train", 300) == server.links[:count]
+    assert all(headers["User-Agent"].startswith("brgpu/") for *_, headers in server.seen)
+
+
+def test_openverse_without_a_token_asks_for_small_pages(serve):
+    server = serve()
+    assert len(Openverse(server.base).links("cat", 300)) == 240
+    assert {query["page_size"] for _, query, _ in server.seen} == {"20"}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_words_are_not_read_as_operators(serve, kind):
+    server = serve()
+    kind(server.base, "key").links('!! T-shirt -red OR "a" insource:b&c=d', 1)
+    assert any(
+        value.startswith("t-shirt red or a insource b&c=d") for value in server.seen[0][1].values()
+    )
+
+
+def test_no_results_offline_a_bad_key_and_a_quota_read_differently(serve):
+    server = serve()
+    server.links = []
+    for kind in SOURCES:
+        with pytest.raises(brgpu.BrgpuError, match="has no pictures for 'x'"):
+            kind(server.base, "key").links("x", 300)
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        port = closed.getsockname()[1]
+    with pytest.raises(brgpu.BrgpuError, match="offline"):
+        Commons(f"http://127.0.0.1:{port}").links("x", 300)
+    for kind, reply, message in (
+        (Brave, (422, {}, {}), "refused the key in BRAVE_API_KEY"),
+        (
+            Brave,
+            (429, {}, {"X-RateLimit-Remaining": "1, 0", "X-RateLimit-Reset": "1, 86400"}),
+            "quota.*in 86400 s",
+        ),
+        (Openverse, (429, b"<html>", {"Retry-After": "61"}), "quota.*in 61 s"),
+        (Commons, (200, {"error": {"info": "Search is busy"}}, {}), "Search is busy"),
+        (Commons, (200, b"<html>", {}), "does not describe"),
+        (Commons, (500, b"", {}), "HTTP 500"),
+        (SearXNG, (403, b"", {}), "search.formats"),
+        (SearXNG, (429, b"", {}), "limiter"),
+        (
+            SearXNG,
+            (200, {"results": [], "unresponsive_engines": [["bing", "timeout"]]}, {}),
+            "did not answer",
+        ),
+    ):
+        server.script = [reply]
+        with pytest.raises(brgpu.BrgpuError, match=message) as caught:
+            kind(server.base, "secret").links("x", 300)
+        assert "secret" not in str(caught.value)
+
+
+def test_it_waits_as_told_and_keeps_the_pages_before_a_failure(serve, waits, caplog):
+    server = serve()
+    first = (*commons(server.links, {"gsrlimit": 50}), {})
+    server.script = [
+        (429, b"<html>", {"Retry-After": "7"}),
+        (503, b"", {}),
+        first,
+        (429, b"", {"Retry-After": "900"}),
+    ]
+    assert Commons(server.base).links("x", 300) == server.links[:50]
+    assert waits == [7, 5]
+    assert "try again in 900 s" in caplog.text
+
+
+def test_the_first_200_are_kept_and_the_key_stays_with_the_service(serve, index, monkeypatch):
+    server = serve()
+    monkeypatch.setenv("OPENVERSE_TOKEN", "secret")
+    monkeypatch.setattr(fetch, "KEPT", 30)
+    concept = index.learn("noise", web=f"openverse:{server.base}")
+    assert len(concept.positives) == 30
+    assert {path for path, _, headers in server.seen if "secret" in str(headers)} == {"/v1/images/"}
+
+
+def test_bad_links_are_counted_and_the_rest_is_learned_from(
+    serve, index, monkeypatch, caplog, tmp_path
+):
+    server, private, slow = serve(), serve("127.0.0.2"), serve("127.0.0.3")
+    monkeypatch.setattr(fetch, "PATIENCE", 1)
+    monkeypatch.setattr(http, "MAX_BYTES", 50_000)
+    monkeypatch.setenv("BRGPU_CACHE", str(tmp_path))
+    local, base = Path(index.search(index.vectors(0)[0])[0]).as_uri(), server.base
+    server.links = [
+        *server.links[:3], f"{base}/redirect?to=/image?n=3", f"{base}/image?n=0&again", f"{base}/gone", f"{base}/page",
+        f"{base}/large", local, f"{base}/redirect?to={local}", private.links[0], f"{base}/redirect?to={private.links[0]}",
+        *(f"{slow.base}/slow?{i}" for i in range(20)),
+    ]  # fmt: skip
+    assert len(index.learn("noise", web=Commons(base)).positives) == 4
+    for part in (
+        "from 4 pictures",
+        "duplicate: 1",
+        "dead link: 1",
+        "not an image: 1",
+        "MB: 1",
+        "not a web address: 2",
+        "private address: 2",
+        "slow host: 20",
+    ):
+        assert part in caplog.text
+    assert not private.seen
+    assert len(slow.seen) <= 4
+    assert not list(tmp_path.iterdir())
+    server.links = [f"{base}/gone"]
+    with pytest.raises(brgpu.BrgpuError, match="None of the 1 pictures"):
+        index.learn("noise", web=Commons(base))
+
+
+def test_which_addresses_are_public():
+    private = [
+        "127.0.0.1",
+        "10.1.2.3",
+        "192.168.0.1",
+        "169.254.1.1",
+        "100.64.0.1",
+        "0.0.0.0",
+        "::1",
+        "::ffff:10.0.0.1",
+        "fd00::1",
+        "224.0.0.1",
+    ]
+    assert [address for address in [*private, "1.1.1.1"] if http.is_public(address)] == ["1.1.1.1"]
+
+
+def test_sources_by_name(monkeypatch):
+    monkeypatch.delenv("BRAVE_API_KEY", raising=False)
+    assert isinstance(web_source(True), Commons)
+    for name, message in (("bing", "Unknown web source"), ("searxng", "needs an address")):
+        with pytest.raises(brgpu.BrgpuError, match=message):
+            web_source(name)
+    with pytest.raises(brgpu.BrgpuError, match="needs a key"):
+        web_source("brave").links("x", 1)
