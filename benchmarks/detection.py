@@ -27,6 +27,8 @@ def detection(device, work):
             )
         part = unseen.subset(range(16))
         yield Row(
-            f"search alone, 16 images, {ranker}", lambda d=detector, p=part: d.detect_dataset(p),
-            "sliding window", lambda d=detector, p=part: d.detect_dataset(p, slide),
-        )  # fmt: skip
+            f"search alone, 16 images, {ranker}",
+            lambda d=detector, p=part: d.detect_dataset(p),
+            "sliding window",
+            lambda d=detector, p=part: d.detect_dataset(p, slide),
+        )

@@ -35,7 +35,8 @@ def _threaded(function, items):
 
 
 def _cosine(ours, theirs):
-    return f"cosine {torch.cosine_similarity(ours.cpu(), torch.tensor(np.stack(theirs)).float()).mean():.4f}"
+    theirs = torch.tensor(np.stack(theirs)).float()
+    return f"cosine {torch.cosine_similarity(ours.cpu(), theirs).mean():.4f}"
 
 
 def phow(device, work):
@@ -95,9 +96,13 @@ def bow(device, work):
         return codes
 
     yield Row(
-        f"image to BoW-4000, {len(images)} x 500 x 375", lambda: encoder.encode(images), "VLFeat + faiss",
-        None if greys is None else peer, _cosine, (len(images), "images"),
-    )  # fmt: skip
+        f"image to BoW-4000, {len(images)} x 500 x 375",
+        lambda: encoder.encode(images),
+        "VLFeat + faiss",
+        None if greys is None else peer,
+        _cosine,
+        (len(images), "images"),
+    )
 
 
 def fisher(device, work):
@@ -122,9 +127,13 @@ def fisher(device, work):
         return codes
 
     yield Row(
-        f"image to Fisher-256, {len(images)} x 500 x 375", lambda: encoder.encode(images), "VLFeat",
-        None if greys is None else peer, _cosine, (len(images), "images"),
-    )  # fmt: skip
+        f"image to Fisher-256, {len(images)} x 500 x 375",
+        lambda: encoder.encode(images),
+        "VLFeat",
+        None if greys is None else peer,
+        _cosine,
+        (len(images), "images"),
+    )
 
 
 def siglip(device, work):

@@ -89,4 +89,5 @@ def as_line(report):
 
     ratio = f"{report['ratio']:.1f}x" if "ratio" in report else ""
     notes = "; ".join(report[key] for key in ("rate", "accuracy") if key in report)
-    return f"| {report['job']} | {side(report['ours'])} | {report['peer_name']} | {side(report.get('peer'))} | {ratio} | {notes} |"
+    cells = report["job"], side(report["ours"]), report["peer_name"], side(report.get("peer"))
+    return f"| {' | '.join([*cells, ratio, notes])} |"

@@ -34,7 +34,7 @@ def photos(folder, count, size=(500, 375)):
 
 
 def embeddings(count, dim=768, seed=0, batch=50_000):
-    """Batches of unit vectors like a network's: 1,000 clusters, and variances that fall as 1/rank."""
+    """Batches of unit vectors like a network's: 1,000 clusters, variances falling as 1/rank."""
     shared, own = torch.Generator().manual_seed(0), np.random.default_rng(seed)
     spread = (torch.arange(dim) + 10.0) ** -0.5
     centres, order = (

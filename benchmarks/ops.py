@@ -38,9 +38,12 @@ def words(device, work):
         return faiss.knn(floats, floats[:4000], 1)[1][:, 0]
 
     yield Row(
-        "word assignment, 170,000 x 4,000, exhaustive", lambda: nearest_word(x, x[:4000]), "faiss-cpu", peer,
+        "word assignment, 170,000 x 4,000, exhaustive",
+        lambda: nearest_word(x, x[:4000]),
+        "faiss-cpu",
+        peer,
         lambda ours, theirs: f"{(ours.cpu().numpy() == theirs).mean():.1%} the same",
-    )  # fmt: skip
+    )
 
 
 def pq(device, work):
@@ -65,9 +68,13 @@ def pq(device, work):
             return held[0].search(weights.view(1, -1).numpy(), 100)[1][0]
 
         yield Row(
-            f"PQ scan, {count:,} x 8,000 bytes", ours, "faiss IndexPQ", peer if count < 10**6 else None,
-            lambda a, b: f"{np.isin(a.cpu().numpy(), b).mean():.0%} of the top 100 the same", (codes.numel() / 1e9, "GB"),
-        )  # fmt: skip
+            f"PQ scan, {count:,} x 8,000 bytes",
+            ours,
+            "faiss IndexPQ",
+            peer if count < 10**6 else None,
+            lambda a, b: f"{np.isin(a.cpu().numpy(), b).mean():.0%} of the top 100 the same",
+            (codes.numel() / 1e9, "GB"),
+        )
 
 
 def svm(device, work):

@@ -41,9 +41,12 @@ def search(device, work):
 
     ours, theirs = cycle(concepts), cycle(concepts)
     yield Row(
-        "search, 1M x 768, top 100", lambda: index.search(next(ours), 100), "faiss IndexFlatIP",
-        lambda: flat(next(theirs).weights.cpu()), lambda *_: _recall(index, concepts),
-    )  # fmt: skip
+        "search, 1M x 768, top 100",
+        lambda: index.search(next(ours), 100),
+        "faiss IndexFlatIP",
+        lambda: flat(next(theirs).weights.cpu()),
+        lambda *_: _recall(index, concepts),
+    )
     marks = [hit.id for hit in index.search(concepts[0], 20)]
 
     def feedback():
@@ -57,9 +60,11 @@ def search(device, work):
         )
 
     yield Row(
-        "a round of feedback, 1M x 768", lambda: index.search(index.refine(concepts[0], marks[:10], marks[10:]), 100),
-        "faiss + scikit-learn", feedback,
-    )  # fmt: skip
+        "a round of feedback, 1M x 768",
+        lambda: index.search(index.refine(concepts[0], marks[:10], marks[10:]), 100),
+        "faiss + scikit-learn",
+        feedback,
+    )
     command = [
         sys.executable,
         "-m",
@@ -72,9 +77,11 @@ def search(device, work):
         str(device),
     ]
     yield Row(
-        "`brgpu search`, 1M x 768, from a cold start", lambda: subprocess.run(command, check=True, capture_output=True),
-        "`import torch`", lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True),
-    )  # fmt: skip
+        "`brgpu search`, 1M x 768, from a cold start",
+        lambda: subprocess.run(command, check=True, capture_output=True),
+        "`import torch`",
+        lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True),
+    )
 
 
 def scale(device, work):
@@ -90,10 +97,13 @@ def scale(device, work):
         if len(index) in (10**5, 10**6, 10**7):
             concepts = _concepts(index, 6)
             disk = sum(path.stat().st_size for path in index.path.iterdir()) / len(index)
-            facts = f"built in {spent:.0f} s; {disk:.0f} bytes an item on disk; {resident('RssAnon') / 1e6:.0f} MB of the process's own memory"
+            facts = f"built in {spent:.0f} s; {disk:.0f} bytes an item on disk; "
+            facts += f"{resident('RssAnon') / 1e6:.0f} MB of the process's own memory"
             queries = cycle(concepts)
             yield Row(
-                f"search, {len(index):,} x 768", lambda i=index, q=queries: i.search(next(q), 100), "`exact=True`",
+                f"search, {len(index):,} x 768",
+                lambda i=index, q=queries: i.search(next(q), 100),
+                "`exact=True`",
                 lambda i=index, c=concepts: i.search(c[0], 100, exact=True),
                 lambda *_, i=index, c=concepts, f=facts: f"{_recall(i, c)}; {f}",
-            )  # fmt: skip
+            )

@@ -69,7 +69,15 @@ def fisher(points, means, variances, priors, improved=False):
     )
     (count, dim), out = means.shape, np.empty((2, *means.shape), np.float32)
     _library().vl_fisher_encode(
-        _pointer(out), 1, _pointer(means), c.c_size_t(dim), c.c_size_t(count), _pointer(variances),
-        _pointer(priors), _pointer(points), c.c_size_t(len(points)), 3 * improved,
-    )  # fmt: skip
+        _pointer(out),
+        1,
+        _pointer(means),
+        c.c_size_t(dim),
+        c.c_size_t(count),
+        _pointer(variances),
+        _pointer(priors),
+        _pointer(points),
+        c.c_size_t(len(points)),
+        3 * improved,
+    )
     return out.transpose(1, 0, 2)

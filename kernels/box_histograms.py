@@ -94,8 +94,8 @@ def _read(
 
 @gpu_kernel
 def _read_kernel(
-    tables: "Any", layout: "Any", lines: "Any", regions: "Any", weights: "Any", out: "Any", width: "Any",
-    R: tl.constexpr, G: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
+    tables: "Any", layout: "Any", lines: "Any", regions: "Any", weights: "Any", out: "Any",
+    width: "Any", R: tl.constexpr, G: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
     SATURATE: tl.constexpr, PER_AREA: tl.constexpr, SQRT: tl.constexpr,
 ) -> None:  # fmt: skip
     n, r = (tl.program_id(0) // R).to(tl.int64), tl.program_id(0) % R

@@ -66,7 +66,7 @@ def _sum_terms(
 ) -> None:  # fmt: skip
     blocks, rows = counts.shape
     for t in numba.prange((len(z_sums) + LANES - 1) // LANES):
-        first = np.int64(t) * LANES
+        first = int(np.int64(t)) * LANES
         tile, sums = np.ones((_BINS, LANES), np.float32), np.zeros((rows, LANES), np.float32)
         for block in range(blocks):
             part = z[first // _TILE, block * _BINS : (block + 1) * _BINS]
@@ -101,8 +101,8 @@ def _pair_sum(x: "Any", z: "Any", k: "Any", n: "Any", m: "Any", N: "Any", M: "An
 
 @gpu_kernel
 def _chi2_kernel(
-    x: "Any", z: "Any", scale: "Any", x_sums: "Any", z_sums: "Any", weights: "Any", out: "Any", gamma: "Any",
-    N: "Any", M: "Any", K: tl.constexpr, FUSED: tl.constexpr, B: tl.constexpr,
+    x: "Any", z: "Any", scale: "Any", x_sums: "Any", z_sums: "Any", weights: "Any", out: "Any",
+    gamma: "Any", N: "Any", M: "Any", K: tl.constexpr, FUSED: tl.constexpr, B: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` and `z` are (K, N) and (K, M) reciprocals, with K a multiple of four."""
     across = tl.cdiv(M, B)
@@ -157,7 +157,8 @@ def _cpu(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: fl
 def _cuda(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: float) -> Tensor:
     scale = _scale(z_sums)
     rx, rz = (
-        F.pad(v.float() * scale, (0, 0, 0, -len(v) % 4)).clamp_(min=1 / _EMPTY).reciprocal_().contiguous()
+        F.pad(v.float() * scale, (0, 0, 0, -len(v) % 4)).clamp_(min=1 / _EMPTY)
+        .reciprocal_().contiguous()
         for v in (x.T, z.transpose(0, 1).flatten(1)[:, : len(z_sums)])
     )  # fmt: skip
     out = x.new_empty(len(x), len(z_sums) if weights is None else len(z))

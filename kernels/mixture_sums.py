@@ -76,14 +76,14 @@ def _accumulate(
                         n += logits[k, lane] > np.float32(_NEGLIGIBLE)
             masses[:] = 0
             for i in range(n):
-                k, lane = divmod(np.uint32(kept[i]), np.uint32(LANES))
+                k, lane = kept[i] // LANES, kept[i] % LANES
                 logits[k, lane] = np.exp(logits[k, lane])
                 masses[lane] += logits[k, lane]
             for lane in range(len(part)):
                 for j in range(width):
                     rows[lane, j] = z[j, lane]
             for i in range(n):
-                k, lane = divmod(np.uint32(kept[i]), np.uint32(LANES))
+                k, lane = kept[i] // LANES, kept[i] % LANES
                 q = logits[k, lane] / masses[lane]
                 for j in range(0, width, 16):
                     at = k * (width + 1) + j

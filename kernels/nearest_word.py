@@ -65,9 +65,8 @@ def _assign(x: Any, words: Any, norms: Any, rows: Any, cells: Any, lists: Any, o
 
 @gpu_kernel
 def _assign_kernel(
-    x: "Any", words: "Any", norms: "Any", out: "Any", count: "Any",
-    K: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, BN: tl.constexpr,
-    BK: tl.constexpr,
+    x: "Any", words: "Any", norms: "Any", out: "Any", count: "Any", K: tl.constexpr,
+    D: tl.constexpr, FAR: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     n = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
     best = tl.full((BN,), FAR, tl.int32)

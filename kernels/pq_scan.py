@@ -33,8 +33,8 @@ def _scan(codes: Any, tables: Any, rows: Any, chunk: int, out: Any) -> None:
 
 @gpu_kernel
 def _scan_kernel(
-    codes: "Any", tables: "Any", rows: "Any", out: "Any", count: "Any",
-    M: tl.constexpr, SPAN: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
+    codes: "Any", tables: "Any", rows: "Any", out: "Any", count: "Any", M: tl.constexpr,
+    SPAN: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Neighbouring programs take the same span of sub-quantisers, whose tables stay in cache."""
     n = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)

@@ -68,8 +68,8 @@ def _dot(
 
 @gpu_kernel
 def _dot_kernel(
-    values: "Any", words: "Any", weights: "Any", rows: "Any", out: "Any", count: "Any", first: "Any",
-    D: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
+    values: "Any", words: "Any", weights: "Any", rows: "Any", out: "Any", count: "Any",
+    first: "Any", D: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     n = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
     r = tl.load(rows + n, n < count, 0)

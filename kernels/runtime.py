@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-triton: Any
-tl: Any
 try:
-    import triton
-    import triton.language as tl
+    import triton as triton
+    from triton import language
 except ImportError:  # CPU builds of torch come without Triton, and never launch a kernel
-    triton, tl = None, SimpleNamespace(constexpr=int)
+    triton, language = None, SimpleNamespace(constexpr=int)
+tl: Any = language
 
 F = TypeVar("F", bound=Callable[..., Any])
 

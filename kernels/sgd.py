@@ -34,7 +34,7 @@ def _descend(x: Any, signs: Any, pulls: Any, visits: Any, delay: float, weights:
 def sgd(
     x: Tensor, signs: Tensor, pulls: Tensor, visits: Tensor, start: Tensor, delay: float
 ) -> Tensor:
-    """Minimise |w|^2 / 2 + mean_i pulls_i hinge(signs_i <w, (x_i, 1)>), at the rate 1 / (delay + step).
+    """Minimise |w|^2 / 2 + mean_i pulls_i hinge(signs_i <w, (x_i, 1)>), at rate 1 / (delay + t).
 
     Args:
         x, signs, pulls: (n, D), and twice (n,), float32.

@@ -18,7 +18,7 @@ from brgpu.kernels.blur import blur, filter_column
 from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, gpu_kernel, host_empty, tl
 from brgpu.kernels.simd import full, join, load, sqrt, store, total, where_less
 
-#: int8 descriptors are min(round(254 v), 127): VLFeat's bytes, less one bit, so that they are signed.
+#: int8 descriptors are min(round(254 v), 127): VLFeat's bytes less one bit, to fit a sign.
 BYTE_SCALE = 254.0
 _MIN_CONTRAST = 0.005
 
@@ -99,9 +99,9 @@ def _describe(
 
 @gpu_kernel
 def _describe_kernel(
-    pooled: "Any", weights: "Any", out: "Any", count: "Any", rows: "Any", columns: "Any", channels: "Any",
-    height: "Any", width: "Any", size: "Any", step: "Any", offset: "Any", floor: "Any",
-    ROOT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr,
+    pooled: "Any", weights: "Any", out: "Any", count: "Any", rows: "Any", columns: "Any",
+    channels: "Any", height: "Any", width: "Any", size: "Any", step: "Any", offset: "Any",
+    floor: "Any", ROOT: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     k = tl.arange(0, 128)

@@ -20,7 +20,7 @@ def _best_lane(values: Any, places: Any, scratch: Any) -> tuple[float, int]:
     store(scratch, 0, values)
     store(scratch, LANES, places)
     lane = np.argmax(scratch[:LANES])
-    return scratch[lane], int(scratch[LANES + lane]) + lane
+    return scratch[lane], int(scratch[LANES + lane]) + int(lane)
 
 
 @cpu_function

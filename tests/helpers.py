@@ -36,7 +36,8 @@ def voc_xml(objects, size=(0, 0), extra=""):
         + "</bndbox></object>\n"
         for name, box, *more in objects
     )
-    return f"<annotation>\n{extra}<size><width>{size[0]}</width><height>{size[1]}</height></size>\n{things}</annotation>\n"
+    extra += f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    return f"<annotation>\n{extra}\n{things}</annotation>\n"
 
 
 def write_voc(folder, **splits):

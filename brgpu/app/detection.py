@@ -57,7 +57,11 @@ def train(
 
     refuse_existing(out, force)
     check_replaceable(out, "detector")
-    options = {"features": features, "ranker": ranker, "paper": paper} | parse_settings(assignments)
+    options: dict[str, Any] = {
+        "features": features,
+        "ranker": ranker,
+        "paper": paper,
+    } | parse_settings(assignments)
     data = brgpu.Dataset.resolve(dataset, split, training=True)
     data = (
         data.only([name.strip() for name in classes.split(",") if name.strip()])

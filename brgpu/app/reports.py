@@ -37,7 +37,8 @@ def reproduce(
     name: Annotated[
         Literal["branch-and-rank", "branch-and-rank-figures", "visor", "words"],
         Argument(
-            help="Branch&Rank's Table 2 with Figures 14-15, or its Figures 10-13; VISOR's Tables 1-4 and Figure 2; or search by words."
+            help="Branch&Rank's Table 2 with Figures 14-15, or its Figures 10-13; "
+            "VISOR's Tables 1-4 and Figure 2; or search by words."
         ),
     ],
     voc: Annotated[Path, Option(help="The VOC 2007 folder.")],

@@ -22,7 +22,8 @@ def index(
     encoder: Annotated[
         str | None,
         Option(
-            help="siglip (the default), dinov2, bow, bow300, fisher, picodes, a model id or folder, or a saved encoder."
+            help="siglip (the default), dinov2, bow, bow300, fisher, picodes, "
+            "a model id or folder, or a saved encoder."
         ),
     ] = None,
     device: DeviceName = None,
@@ -38,7 +39,8 @@ def index(
     for path, reason in report.skipped.items():
         print_row("skipped", path, reason)
     print_row(
-        f"{len(built)} items in {out}: {report.added} added, {report.hidden} files gone or changed, {len(report.skipped)} skipped."
+        f"{len(built)} items in {out}: {report.added} added, {report.hidden} files gone or "
+        f"changed, {len(report.skipped)} skipped."
     )
 
 
@@ -85,7 +87,8 @@ def search(
         str | None,
         _option(
             _QUERY,
-            "Send the words to commons, openverse, searxng:ADDRESS or brave, and learn from its pictures.",
+            "Send the words to commons, openverse, searxng:ADDRESS or brave, and learn from its "
+            "pictures.",
         ),
     ] = None,
     concept: Annotated[Path | None, _option(_QUERY, "Start from this saved concept.")] = None,
@@ -120,7 +123,7 @@ def search(
     device: DeviceName = None,
     as_json: Json = False,
 ) -> None:
-    """Search an index by words, examples and marks. Prints score, id, path and, in a video, time."""
+    """Search by words, examples and marks. Prints score, id, path and, in a video, time."""
     if text is None and not (like or right or concept):
         raise BadParameter("Give words, --like, --right or --concept.")
     if concept and (text is not None or web):

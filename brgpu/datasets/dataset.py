@@ -45,7 +45,8 @@ class Dataset:
             > 1
         ):
             raise BrgpuError(
-                f"Need boxes and labels for each of the {len(images)} images, got {len(boxes)} and {len(labels)}."
+                f"Need boxes and labels for each of the {len(images)} images, got {len(boxes)} "
+                f"and {len(labels)}."
             )
         entries = []
         for i, image in enumerate(images):
@@ -81,7 +82,7 @@ class Dataset:
 
     @classmethod
     def resolve(cls, data: "Dataset | PathLike", split: str | None, *, training: bool) -> "Dataset":
-        """`data`, opened if it is a path. Without a `split`, the usual one for the purpose is taken."""
+        """`data`, opened if it is a path: by default, the usual split for the purpose."""
         if isinstance(data, Dataset):
             if split is not None:
                 raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")

@@ -61,13 +61,17 @@ def check_boxes(entry: Entry, mended: Counter[str]) -> Entry:
             f"{entry.where}: box {i + 1} ({entry.names[i]}) is inverted or not a number."
         )
     clipped = boxes.clip(0, np.array(entry.size * 2, np.float32))
-    solid = (clipped[:, 2:] > clipped[:, :2]).all(1)
-    mended += Counter({
-        "clipped to the image": int(((clipped != boxes).any(1) & solid).sum()),
-        "dropped for having no area": int((~solid).sum()),
-    })  # fmt: skip
+    solid = np.asarray((clipped[:, 2:] > clipped[:, :2]).all(1))
+    mended += Counter(
+        {
+            "clipped to the image": int(((clipped != boxes).any(1) & solid).sum()),
+            "dropped for having no area": int((~solid).sum()),
+        }
+    )
     truncated = entry.truncated or [False] * len(boxes)
-    return replace(entry, boxes=torch.from_numpy(clipped), truncated=truncated).keep(solid.tolist())
+    return replace(entry, boxes=torch.from_numpy(clipped), truncated=truncated).keep(
+        list(map(bool, solid))
+    )
 
 
 def to_upright(
@@ -85,7 +89,8 @@ def to_upright(
         return size, boxes
     if turn < 5 or declared != size[::-1]:
         raise BrgpuError(
-            f"{where}: declares {declared[0]:g}x{declared[1]:g} pixels, but {path} has {size[0]}x{size[1]}."
+            f"{where}: declares {declared[0]:g}x{declared[1]:g} pixels, but {path} has "
+            f"{size[0]}x{size[1]}."
         )
     boxes = boxes[:, [1, 0, 3, 2]]
     for axis, mirrored in enumerate((turn in (6, 7), turn in (7, 8))):

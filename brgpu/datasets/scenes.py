@@ -25,7 +25,9 @@ def _photo(name: str) -> Image.Image:
     return Image.fromarray(getattr(data, name)()).convert("RGB")
 
 
-def _scene(rng: random.Random, names: list[str]) -> tuple[Image.Image, list[tuple[int, ...]]]:
+def _scene(
+    rng: random.Random, names: list[str]
+) -> tuple[Image.Image, list[tuple[int, int, int, int]]]:
     ground = _photo(rng.choice(_GROUNDS))
     width = rng.uniform(0.6, 0.85) * ground.width
     x, y = rng.uniform(0, ground.width - width), rng.uniform(0, ground.height - 0.75 * width)
@@ -35,7 +37,7 @@ def _scene(rng: random.Random, names: list[str]) -> tuple[Image.Image, list[tupl
         source, part = _THINGS[name]
         thing = ImageEnhance.Brightness(_photo(source).crop(part)).enhance(rng.uniform(0.8, 1.2))
         thing = thing.rotate(rng.uniform(-12, 12), Image.Resampling.BICUBIC)
-        thing.thumbnail(2 * (rng.randint(110, min(strip, 220)),))  # type: ignore[arg-type]
+        thing.thumbnail(2 * (rng.randint(110, min(strip, 220)),))
         mask = Image.new("L", thing.size)
         ImageDraw.Draw(mask).ellipse((3, 3, thing.width - 3, thing.height - 3), 255)
         left, top = (

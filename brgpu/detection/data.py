@@ -173,7 +173,7 @@ class DetectorDataModule(pl.LightningDataModule):
         return maps, Truth(images, classes, rows[..., :4], rows[..., 4] > 0, taught)
 
     def __iter__(self) -> Iterator[MiningBatch]:
-        """This rank's batches of the current round. They are the same however many ranks share them."""
+        """This rank's batches of the current round, which do not depend on the world size."""
         assert self.trainer
         plan = self._plan(self.round)
         batches = list(chunks(plan, images_per_batch(self.settings.words)))

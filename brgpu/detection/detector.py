@@ -17,7 +17,7 @@ from brgpu.detection.search import Leaves, search
 from brgpu.detection.settings import SEARCH_SETTINGS, Settings
 from brgpu.detection.words import WordMaps, images_per_batch
 from brgpu.devices import Device, choose_device
-from brgpu.errors import ImageError
+from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.batches import chunks, extract_stream
 from brgpu.images.decode import Size
 from brgpu.images.load import Source, expand
@@ -101,9 +101,15 @@ class Detector:
 
     @classmethod
     def train(
-        cls, data: Dataset | PathLike, *, split: str | None = None,
-        classes: Sequence[str] | None = None, val: Dataset | None = None, device: Device = None, **options: Any,
-    ) -> "Detector":  # fmt: skip
+        cls,
+        data: Dataset | PathLike,
+        *,
+        split: str | None = None,
+        classes: Sequence[str] | None = None,
+        val: Dataset | None = None,
+        device: Device = None,
+        **options: Any,
+    ) -> "Detector":
         """Train on a dataset or its path. `options` are those of `DetectorModule`.
 
         If `c` is a list, one detector is trained for each value, and the best on `val` is returned.
@@ -155,7 +161,7 @@ class Detector:
         ranker: Ranker | None = None,
         task_map: TaskMap | None = None,
     ) -> "Detector":
-        """Read a saved detector. A file holds no code, so give your own `ranker` or `task_map` again."""
+        """Read a detector. A file holds no code: give your own `ranker` or `task_map` again."""
         return cls.from_bundle(
             Bundle.load(path, "detector").to(choose_device(device)), ranker, task_map
         )

@@ -118,7 +118,7 @@ def _inside(low: Tensor, high: Tensor, size: Tensor, image: Tensor) -> tuple[Ten
 
 @dataclass(frozen=True)
 class WidthHeight(Partition):
-    """Centre, width and height (section 5.3). With `geometric`, sizes split at their geometric mean."""
+    """Centre, width and height (section 5.3). Sizes may split at their `geometric` mean."""
 
     quadruple: bool = True
     geometric: bool = False

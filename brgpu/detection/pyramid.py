@@ -1,4 +1,4 @@
-"""phi(set): the spatial pyramid of the words in a set's union box (Branch&Rank sections 4.1, 6.1)."""
+"""phi(set): the spatial pyramid of the words in a set's union box (Branch&Rank 4.1, 6.1)."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Box refinement, which the paper lacks: ridge regression from a leaf's features to the true box."""
+"""Box refinement, beyond the paper: ridge regression from a leaf's features to the true box."""
 
 import torch
 from torch import Tensor

@@ -78,7 +78,7 @@ class _Queues:
         self.priority[lanes, slots] = -math.inf
 
     def pop(self, lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Take each lane's best sets. Returns the lanes and slots to split, and lanes to ask again."""
+        """Take each lane's best sets. Returns lanes and slots to split, and lanes to ask again."""
         queues = self.priority[lanes]
         width = min(self.limits.width, queues.shape[1])
         best, slots = queues.max(1, keepdim=True) if width == 1 else queues.topk(width)
@@ -132,7 +132,7 @@ def search(partition: Partition, spaces: Tensor, score: Score, limits: Limits) -
 
 @torch.no_grad()
 def slide(partition: Partition, spaces: Tensor, score: Score, limits: Limits) -> Leaves:
-    """The baseline: a sliding window that scores every leaf of the same partition, then suppresses."""
+    """The baseline, a sliding window: score every leaf of the same partition, then suppress."""
     from torchvision.ops import batched_nms
 
     lanes, sets = torch.arange(len(spaces), device=spaces.device), partition.root(spaces)

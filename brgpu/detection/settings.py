@@ -87,7 +87,9 @@ class Settings:
         if paper:
             return settings.changed(**_PAPER, normalisation="l2" if ranker == "chi2" else "tf")
         return (
-            settings.changed(normalisation="density", c=5.0, sharpness=2.0, stop=0.0)
+            settings.changed(
+                normalisation="density", c=5.0, sharpness=2.0, stop=0.0, rounds=4, positives=800
+            )
             if ranker == "chi2"
             else settings
         )

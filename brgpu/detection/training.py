@@ -9,8 +9,8 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.utilities.warnings import PossibleUserWarning
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
+from lightning_fabric.utilities.warnings import PossibleUserWarning
 
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.data import DetectorDataModule
@@ -67,9 +67,13 @@ def _fit(module: DetectorModule, feed: DetectorDataModule, device: torch.device)
 
 
 def train(
-    data: Dataset | PathLike, split: str | None, classes: Sequence[str] | None, val: Dataset | None,
-    device: torch.device, options: dict[str, Any],
-) -> Detector:  # fmt: skip
+    data: Dataset | PathLike,
+    split: str | None,
+    classes: Sequence[str] | None,
+    val: Dataset | None,
+    device: torch.device,
+    options: dict[str, Any],
+) -> Detector:
     """Train on one device, leaving no logs or checkpoints."""
     grid = [{"c": c} for c in options["c"]] if isinstance(options.get("c"), list | tuple) else [{}]
     if not grid or (len(grid) > 1 and val is None):
@@ -79,8 +83,8 @@ def train(
     first = DetectorModule(**options | grid[0])
     feed = DetectorDataModule(data, split=split, classes=classes, val=val)
     detector = _fit(first, feed, device)
-    if feed.val is None or len(grid) == 1:
+    if (held_out := feed.val) is None or len(grid) == 1:
         return detector
-    shared = options | {"vocabulary": detector.features}
+    shared: dict[str, Any] = options | {"vocabulary": detector.features}
     others = (_fit(DetectorModule(**shared | choice), feed, device) for choice in grid[1:])
-    return max(chain([detector], others), key=lambda d: d.evaluate(feed.val, metric="voc10").map)
+    return max(chain([detector], others), key=lambda d: d.evaluate(held_out, metric="voc10").map)

@@ -73,10 +73,13 @@ class WordMaps:
         if mirror:  # column j -> 3 - j, angle a -> 4 - a
             cells = self.words.view(len(self.words), -1, 4, 8)
             vocabularies.append(cells.flip(2, 3).roll(5, 3).flatten(1))
-        maps = torch.stack([
-            torch.stack([nearest_word(flat, words).view(shape) for words in vocabularies], 1)
-            for flat, shape in ((g.flatten(0, 2), g.shape[:3]) for g in self._grids(images))
-        ], 2).short()  # fmt: skip
+        maps = torch.stack(
+            [
+                torch.stack([nearest_word(flat, words).view(shape) for words in vocabularies], 1)
+                for flat, shape in ((g.flatten(0, 2), g.shape[:3]) for g in self._grids(images))
+            ],
+            2,
+        ).short()
         maps[:, 1:] = maps[:, 1:].flip(-1)
         return maps
 

@@ -46,7 +46,7 @@ class Mixture:
             torch.ones_like(means),
         )
         for _ in range(iterations):
-            sums = self.sums(x)
+            sums = self.sums(x)[0]
             # One imagined descriptor from each Gaussian keeps an unused one where it is.
             mass = sums[:, -1:] + 1
             means = (sums[:, :dims] + self.means) / mass
@@ -55,15 +55,16 @@ class Mixture:
             self = replace(self, priors=mass[:, 0] / mass.sum(), means=means, variances=variances)
         return self
 
-    def sums(self, x: Tensor) -> Tensor:
-        """(N, D) int8 -> (K, 2 d + 1): the posterior-weighted sums of z, z^2 and 1."""
+    def sums(self, *sets: Tensor) -> Tensor:
+        """S sets of (N, D) int8 -> (S, K, 2 d + 1): posterior-weighted sums of z, z^2 and 1."""
         planes = torch.cat(
             [self.means, torch.full_like(self.means, -0.5)], 1
         ) / self.variances.tile(2)
         offsets = (
             self.priors.log() - (self.means**2 / self.variances + self.variances.log()).sum(1) / 2
         )
-        return mixture_sums(x, self.basis, self.scale, self.shift, planes, offsets)
+        model = self.basis, self.scale, self.shift, planes, offsets
+        return torch.stack([mixture_sums(x, *model) for x in sets])
 
     def fisher(self, sums: Tensor) -> Tensor:
         """(..., K, 2 d + 1) sums -> (..., K, 2, d): u_k and v_k, before any normalisation."""

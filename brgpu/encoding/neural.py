@@ -81,7 +81,8 @@ class Pretrained(Encoder):
         folder = fetch(self.name, self.bundle.settings["revision"])
         if changed := [k for k, v in _describe(folder).items() if v != self.bundle.settings[k]]:
             raise BrgpuError(
-                f"The model in {folder} is not the {self.identity} that made these vectors: its {changed[0]} changed."
+                f"The model in {folder} is not the {self.identity} that made these vectors: its "
+                f"{changed[0]} changed."
             )
         return folder
 

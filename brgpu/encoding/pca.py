@@ -20,7 +20,7 @@ class PCA:
     @classmethod
     @torch.no_grad()
     def fit(cls, x: Tensor, dims: int, *, max_bytes: int = 2**27) -> "PCA":
-        """At most `dims` axes of (N, D) points of any type, from the smaller of their two Gram matrices."""
+        """At most `dims` axes of (N, D) points of any type, from the smaller Gram matrix."""
         count, width = x.shape
         rows, columns = (max(1, max_bytes // (4 * n)) for n in (width, count))
         mean = (

@@ -87,5 +87,5 @@ class FisherVectors(_Phow):
     def encode(self, images: Tensor) -> Tensor:
         mixture = Mixture(**self.bundle.tensors)
         cells = self._cells(images, lambda grid: grid)
-        sums = torch.stack([torch.stack([mixture.sums(x) for x in cell]) for cell in cells], 1)
-        return hellinger(mixture.fisher(pool_regions(sums)))
+        sums = mixture.sums(*(cell[i] for i in range(len(images)) for cell in cells))
+        return hellinger(mixture.fisher(pool_regions(sums.unflatten(0, (-1, 8)))))

@@ -37,7 +37,7 @@ class ProductQuantiser:
         iterations: int = 8,
         max_bytes: int = 2**24,
     ) -> "ProductQuantiser":
-        """Learn `count` centroids for every `width` columns of (N, D) `x`, `max_bytes` of x at a time."""
+        """Learn `count` centroids for every `width` columns of (N, D) x, `max_bytes` at a time."""
         columns = width * max(1, max_bytes // (4 * len(x) * width))
         blocks = progress(x.split(columns, 1), "Learning codes")
         return cls(

@@ -12,7 +12,7 @@ _REGIONS = [range(8), (0, 1), range(2, 6), (6, 7), (0, 2), (1, 3), (4, 6), (5, 7
 
 
 def split_cells(grid: Tensor, rows: Tensor, columns: Tensor) -> list[Tensor]:
-    """Cut a (B, rows, columns, ...) grid, whose centres are at these fractions of the image, in 8."""
+    """Cut in 8 a (B, rows, columns, ...) grid with centres at these fractions of the image."""
 
     def cuts(centres: Tensor, at: tuple[float, ...]) -> list[int]:
         return [int((centres < cut).sum()) for cut in at]

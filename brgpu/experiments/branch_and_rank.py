@@ -9,18 +9,12 @@ _VOC = (
     "person pottedplant sheep sofa train tvmonitor"
 ).split()
 _PUBLISHED = {
-    (
-        "anchor",
-        "voc10",
-    ): "14.3 21.9 1.7 3.4 1.3 29.0 28.5 9.9 1.2 7.1 3.0 7.3 31.9 28.4 5.7 0.5 7.9 13.3 25.6 17.0",
-    (
-        "chi2",
-        "voc10",
-    ): "17.5 24.8 3.7 6.6 2.1 29.9 31.9 14.3 1.8 9.5 5.4 12.6 40.1 32.2 7.3 2.1 11.4 19.4 30.4 24.0",
-    (
-        "chi2",
-        "voc07",
-    ): "20.6 26.9 9.5 11.4 8.1 32.0 32.5 17.3 6.8 12.9 10.5 15.9 41.5 33.8 13.4 8.4 14.5 23.2 32.1 26.5",
+    ("anchor", "voc10"): "14.3 21.9 1.7 3.4 1.3 29.0 28.5 9.9 1.2 7.1 "
+    "3.0 7.3 31.9 28.4 5.7 0.5 7.9 13.3 25.6 17.0",
+    ("chi2", "voc10"): "17.5 24.8 3.7 6.6 2.1 29.9 31.9 14.3 1.8 9.5 "
+    "5.4 12.6 40.1 32.2 7.3 2.1 11.4 19.4 30.4 24.0",
+    ("chi2", "voc07"): "20.6 26.9 9.5 11.4 8.1 32.0 32.5 17.3 6.8 12.9 "
+    "10.5 15.9 41.5 33.8 13.4 8.4 14.5 23.2 32.1 26.5",
 }
 _PUBLISHED_CALLS = 120
 
@@ -65,11 +59,23 @@ def run(study: Study) -> None:
 
     fields = "calls_to_detection", "calls_per_lane", "train_s", "detect_s"
     study.table(
-        "figure-15", "Figure 15: classifier calls",
-        ["ranker", "setting", "to a detection, at precision = recall", "an image and class", "training, s", "detection, s"],
-        [("any", "published", _PUBLISHED_CALLS, None, None, None), *((*key, *(r[f] for f in fields)) for key, r in results.items())],
-        f"{note} Calls are means over classes. Times include any features that were not cached yet.",
-    )  # fmt: skip
+        "figure-15",
+        "Figure 15: classifier calls",
+        [
+            "ranker",
+            "setting",
+            "to a detection, at precision = recall",
+            "an image and class",
+            "training, s",
+            "detection, s",
+        ],
+        [
+            ("any", "published", _PUBLISHED_CALLS, None, None, None),
+            *((*key, *(r[f] for f in fields)) for key, r in results.items()),
+        ],
+        f"{note} Calls are means over classes. Times include any features that were not cached "
+        "yet.",
+    )
     name, *points = results["chi2", "paper's"]["scatter"]
     series = {
         label: (

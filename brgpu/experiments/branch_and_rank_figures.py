@@ -62,17 +62,24 @@ def _sliding_window(study: Study, name: str) -> None:
 
     results = study.remember(["sliding", asdict(settings), name], ["train", "val"], compute)
     study.table(
-        "sliding-window", f"A sliding window over the same ranker: {name}", ["", "AP10", "calls an image", "ms an image"],
-        [(label, percent(r["voc10"].values()), r["calls_per_lane"], r["ms"]) for label, r in results.items()],
-        "Tuned anchor planes, trained on train, on the val images with the class and an eighth of the rest. Features are cached.",
-    )  # fmt: skip
+        "sliding-window",
+        f"A sliding window over the same ranker: {name}",
+        ["", "AP10", "calls an image", "ms an image"],
+        [
+            (label, percent(r["voc10"].values()), r["calls_per_lane"], r["ms"])
+            for label, r in results.items()
+        ],
+        "Tuned anchor planes, trained on train, on the val images with the class and an eighth "
+        "of the rest. Features are cached.",
+    )
 
 
 def run(study: Study) -> None:
     """Vary one thing at a time in the paper's setting."""
     classes = study.classes(_CLASSES)
     note = (
-        f"{study.describe('train', 'val')} Classes: {', '.join(classes)}; one seed; at most 1,000 negative "
+        f"{study.describe('train', 'val')} Classes: {', '.join(classes)}; one seed; at most 1,000 "
+        "negative "
         "images in validation. The published means are over ten unnamed classes and three seeds."
     )
     usual = settings_for(study, "anchor", True).c
@@ -83,7 +90,8 @@ def run(study: Study) -> None:
     for name, (title, variants) in (_FIGURES | {"choice-of-c": ("The choice of C", costs)}).items():
         rows = []
         for label, (options, published) in variants.items():
-            settings = settings_for(study, **{"ranker": "anchor", "paper": True} | options)
+            chosen: dict[str, Any] = {"ranker": "anchor"} | options
+            settings = settings_for(study, paper=True, **chosen)
             result = trial(study, settings, "train", "val", classes)
             rows.append(
                 (label, percent(result["voc10"].values()), published, result["calls_to_detection"])

@@ -17,7 +17,7 @@ from brgpu.retrieval.index import Index
 
 
 def class_signs(data: Dataset, classes: Sequence[str]) -> Tensor:
-    """(images, classes): 1 where an image shows the class, 0 if only as difficult objects, else -1."""
+    """(images, classes): 1 if an image shows the class, 0 if only difficult ones, else -1."""
     signs = -np.ones((len(data), len(classes)), np.int64)
     for row, entry in zip(signs, data.entries, strict=True):
         for name, ignored in zip(entry.names, entry.ignore, strict=True):
@@ -27,7 +27,7 @@ def class_signs(data: Dataset, classes: Sequence[str]) -> Tensor:
 
 
 def judge(scores: Tensor, signs: Tensor) -> list[float]:
-    """11-point AP, and precision at 10 and at 50, of (N,) scores. Images with sign 0 do not count."""
+    """11-point AP, and precision at 10 and 50, of (N,) scores. Sign 0 does not count."""
     ranked = signs[scores.cpu().argsort(descending=True, stable=True)]
     correct = (ranked[ranked != 0] > 0).numpy()
     return [

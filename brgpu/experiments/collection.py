@@ -83,7 +83,8 @@ class Collection:
                 for c, own in enumerate(right)
             ]
             notes.append(
-                "Up to 200 training images a class, one in five of them wrong, stand in for the web's."
+                "Up to 200 training images a class, one in five of them wrong, stand in for the "
+                "web's."
             )
         if not pool:
             notes.append("Unlabelled training images stand in for a pool from elsewhere.")

@@ -1,4 +1,4 @@
-"""One encoder's part of VISOR's experiments: its classifiers, its scores with PQ on, its cascade."""
+"""One encoder's part of VISOR's experiments: classifiers, scores with PQ on, and the cascade."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from brgpu.experiments.collection import Collection
 from brgpu.experiments.study import Study
 from brgpu.experiments.vectors import encode_files, fitted_encoder
 from brgpu.features.batches import extract_stream
-from brgpu.kernels.inner import inner
+from brgpu.kernels.inner import inner, symmetric
 from brgpu.kernels.pq_scan import pq_scan
 from brgpu.retrieval.cascade import Cascade
 from brgpu.retrieval.index import Index
@@ -71,7 +71,7 @@ def classifiers(x: Tensor, signs: Tensor, device: torch.device) -> tuple[Tensor,
     """(classes, D) weights, and their C: the best from every other training image to the rest."""
     gram = torch.zeros(len(x), len(x), device=device)
     for block in x.split(8192, 1):
-        gram += inner(block := block.to(device, torch.float32), block)
+        gram += symmetric(inner, block.to(device, torch.float32))
 
     def quality(cost: float) -> float:
         scores = _duals(gram[::2, ::2].contiguous(), signs[::2], cost) @ gram[::2, 1::2]
@@ -100,7 +100,7 @@ def compressed_scorer(
 
 
 def cascade_recall(cascade: Cascade, queries: Tensor) -> dict[str, float]:
-    """The share of the exact top 10 that the default cascade keeps, and of the items that it reads in full."""
+    """The shares of the exact top 10 that the cascade keeps, and of items it reads in full."""
     vectors, read, kept = cascade.store.vectors, [], []
     score = vectors.score
 
@@ -122,7 +122,7 @@ def cascade_recall(cascade: Cascade, queries: Tensor) -> dict[str, float]:
 def _on_the_fly(
     index: Index, images: Collection, score: Callable[[Tensor], Tensor], study: Study, train: Tensor
 ) -> dict[str, Any]:
-    """Table 3: concepts from noisy examples and a fixed pool, and the time that each stage takes."""
+    """Table 3: concepts from noisy examples and a fixed pool; and each stage's time."""
     assert index.encoder
     encoder, known = index.encoder, {path: i for i, path in enumerate(images.train)}
 
@@ -133,7 +133,8 @@ def _on_the_fly(
             else encode_files(encoder, paths)
         )
 
-    examples, negatives, result = [vectors(paths) for paths in images.web], vectors(images.pool), {}
+    examples, negatives = [vectors(paths) for paths in images.web], vectors(images.pool)
+    result: dict[str, Any] = {}
     for size, count in (("small", max(2, len(negatives) // 10)), ("enlarged", len(negatives))):
         with index_of(negatives[:count], encoder, study.out) as pool:
             for solver in ("dual", "sgd"):
@@ -165,7 +166,7 @@ def measure(name: str, study: Study, images: Collection) -> dict[str, Any]:
         concepts = torch.stack(
             [*weights, *(index.learn(positives=x).weights for x in few if len(x))]
         )
-        timed = {
+        timed: dict[str, Callable[[], Any]] = {
             "full": partial(cascade.search, weights[0], 100, exact=True),
             "codes": partial(score, weights[0]),
             **{f"1/{n}": partial(scorer, weights[0], rows[::n]) for n in (10, 100)},

@@ -33,7 +33,7 @@ def settings_for(study: Study, ranker: str, paper: bool, **options: Any) -> Sett
 
 
 def train(study: Study, settings: Settings, split: str, classes: list[str]) -> Detector:
-    """Every trial takes its vocabulary from `train`, so that each image's features are made once."""
+    """Every trial takes its vocabulary from `train`, so that features are made only once."""
     images = study.split("train").images
     words = Cache("vocabulary", settings.words, settings.root_sift).get_or_make(
         content_key(images),

@@ -1,6 +1,5 @@
 """Encoded images for the retrieval experiments, cached on disk so that a run resumes."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 
@@ -17,9 +16,9 @@ from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache, file_digest
 
 
-def content_key(paths: Sequence[PathLike]) -> str:
+def content_key(paths: Sequence[object]) -> str:
     """A name for these files' bytes, in this order."""
-    return Bundle({"files": [file_digest(path) for path in paths]}).fingerprint()
+    return Bundle({"files": [file_digest(str(path)) for path in paths]}).fingerprint()
 
 
 def encode_files(encoder: Encoder, *sets: Sequence[PathLike]) -> Tensor:
@@ -28,9 +27,7 @@ def encode_files(encoder: Encoder, *sets: Sequence[PathLike]) -> Tensor:
 
     def encode(chunk: list[PathLike]) -> Bundle:
         vectors = []
-        for result in extract_stream(
-            encoder.encode, map(os.fspath, chunk), encoder.fit_size, encoder.device
-        ):
+        for result in extract_stream(encoder.encode, chunk, encoder.fit_size, encoder.device):
             if isinstance(result, ImageError):
                 raise result
             vectors.append(result[1].half().cpu())

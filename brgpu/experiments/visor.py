@@ -59,7 +59,8 @@ def _costs(study: Study, bow: dict[str, Any], coarse: dict[str, Any], items: int
         ("ranking, cascade of 1%", first + ms["1/100"], both, 530, 8075),
     ]
     header = ["", "ms", "bytes an item", "published ms", "published bytes"]
-    note = f"{items:,} items on {study.device}, with {torch.get_num_threads()} threads; the paper ranks 100,000 on 50 cores."
+    note = f"{items:,} items on {study.device}, with {torch.get_num_threads()} threads; "
+    note += "the paper ranks 100,000 on 50 cores."
     study.table("table-4", "Table 4: time and memory, BoW-4000", header, rows, note)
 
 

@@ -52,7 +52,7 @@ def _logistic(right: Tensor, wrong: Tensor) -> Tensor:
 def _feedback(
     index: Index, x: Tensor, words: str, signs: Tensor, choose: Callable[..., Any]
 ) -> dict[str, list[float]]:
-    """AP after each round of true marks on what `choose` offers, and a baseline on the same marks."""
+    """AP after each round of true marks on what `choose` offers, and a baseline's on them."""
     concept, marked = index.learn(words), torch.zeros(len(x), dtype=torch.bool)
     ours, plain = [judge(x @ concept.weights, signs)[0]], [judge(x @ concept.prior[0], signs)[0]]
     for _ in range(_ROUNDS):
@@ -115,11 +115,17 @@ def run(study: Study) -> None:
         (label, *map(percent, zip(*pairs, strict=True))) for label, pairs in result["table"].items()
     ]
     study.table(
-        "queries", "Words and examples, 11-point mAP", ["query", "brgpu", "baseline"], rows,
-        f"{note} Examples are the mean of {_DRAWS} draws. The baseline is the plain text vector where there are "
-        "words, and else class-balanced logistic regression against 500 unlabelled images or the true negatives. "
-        f"On these queries the default cascade keeps {result['recall']:.1%} of the exact top 10, and reads {result['read']:.1%} of the items in full.",
-    )  # fmt: skip
+        "queries",
+        "Words and examples, 11-point mAP",
+        ["query", "brgpu", "baseline"],
+        rows,
+        f"{note} Examples are the mean of {_DRAWS} draws. The baseline is the plain text vector "
+        "where there are "
+        "words, and else class-balanced logistic regression against 500 unlabelled images or the "
+        "true negatives. "
+        f"On these queries the default cascade keeps {result['recall']:.1%} of the exact top 10, "
+        f"and reads {result['read']:.1%} of the items in full.",
+    )
     means = {
         (label, kind): (100 * np.mean([c[kind] for c in curves], 0)).tolist()
         for label, curves in result["curves"].items()

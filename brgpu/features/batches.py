@@ -36,7 +36,7 @@ def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device)
     by_shape = defaultdict(list)
     for i, photo in enumerate(photos):
         by_shape[photo.pixels.shape].append(i)
-    results = {}
+    results: dict[int, Tensor] = {}
     for shape, members in by_shape.items():
         for batch in chunks(members, max(1, scratch_bytes(device) // (16 * shape.numel()))):
             images = torch.stack([photos[i].pixels for i in batch]).to(device)

@@ -78,7 +78,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """The `transformers` module, without its bars and its report on the half of a model not loaded."""
+    """The `transformers` module, without bars or reports on the half of a model not loaded."""
     import transformers
 
     logs = transformers.utils.logging

@@ -91,8 +91,12 @@ class DenseSIFT(nn.Module):
         """
         grids = [grid.flatten(1, 2) for grid in self.grids(images)]
         height, width = images.shape[2:]
-        frames = torch.cat([
-            torch.cartesian_prod(self.centres(height, s), self.centres(width, s), torch.tensor([1.0 * s]))
-            for s in self.sizes
-        ])  # fmt: skip
+        frames = torch.cat(
+            [
+                torch.cartesian_prod(
+                    self.centres(height, s), self.centres(width, s), torch.tensor([1.0 * s])
+                )
+                for s in self.sizes
+            ]
+        )
         return torch.cat(grids, 1), frames[:, [1, 0, 2]].to(images.device)

@@ -70,7 +70,8 @@ def _from_memory(source: object) -> Image.Image:
         )
         if x1 <= x0 or y1 <= y0:
             raise BrgpuError(
-                f"The crop {tuple(source.box)} holds nothing of a {whole.width}x{whole.height} image."
+                f"The crop {tuple(source.box)} holds nothing of a {whole.width}x{whole.height} "
+                "image."
             )
         return whole.crop((x0, y0, x1, y1))
     if not isinstance(source, Tensor | np.ndarray):

@@ -59,11 +59,11 @@ def _is_media(path: str, video: bool) -> bool:
 def walk(
     roots: Iterable[PathLike], *, video: bool = False, once: bool = True
 ) -> Iterator[File | ImageError]:
-    """Yield the images (and with `video`, videos) under `roots` in name order, and an error for what cannot be reached.
+    """Yield the media under `roots` in name order, and an error for what cannot be reached.
 
-    Links are followed last, so that a file goes by its own name if it has one here, and (with `once`)
-    each real file comes once. Hidden files and folders are passed over. A root that is a file is taken
-    whatever its name.
+    Links are followed last, so that a file goes by its own name if it has one here. With `once`,
+    each real file comes once. Hidden files and folders are passed over. A root that is a file is
+    taken whatever its name.
     """
     seen: set[str] = set()  # real paths of folders, and of files reached other than by their folder
     links: list[str] = []
@@ -104,7 +104,7 @@ def walk(
         elif not (os.path.dirname(real) in seen and _is_listed(real, video)):
             yield from visit(path, real, named=named, listed=False)
 
-    for root in map(os.fspath, roots):
+    for root in [os.fspath(root) for root in roots]:
         if not os.path.exists(root):
             raise MissingError(f"There is no file or folder {root}.")
         yield from follow(root, named=True)

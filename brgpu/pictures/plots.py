@@ -36,9 +36,14 @@ def bar_plot(
 
 
 def line_plot(
-    title: str, series: Mapping[str, tuple[Sequence[float], Sequence[float]]], x: str, y: str,
-    *, style: str = "o-", log_x: bool = False,
-) -> Image.Image:  # fmt: skip
+    title: str,
+    series: Mapping[str, tuple[Sequence[float], Sequence[float]]],
+    x: str,
+    y: str,
+    *,
+    style: str = "o-",
+    log_x: bool = False,
+) -> Image.Image:
     """Each series' x and y values, in a matplotlib `style`."""
     axes = _canvas(title, x, y)
     for name, points in series.items():

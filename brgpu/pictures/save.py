@@ -28,7 +28,7 @@ def save_picture(image: Image.Image, path: PathLike, *, force: bool = False) -> 
 
 
 def save_drawing(image: Image.Image, path: PathLike, *, force: bool = True) -> None:
-    """`save_picture`, under a name that the user did not choose: only our own pictures are replaced."""
+    """`save_picture` for a name that the user did not choose: it replaces only our pictures."""
     if Path(path).exists() and not was_drawn(str(path)):
         raise BrgpuError(f"{path} exists, and brgpu did not draw it; choose another folder.")
     save_picture(image, path, force=force)

@@ -1,6 +1,7 @@
 """A learned concept: a weight vector, and the evidence that it came from."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,10 +47,11 @@ class Concept:
         return cls(encoder, text, prior, none, none, none[:, 0].bool(), none.sum(0))
 
     def __repr__(self) -> str:
-        return f"Concept({self.text!r}, {len(self.positives)} right, {len(self.negatives)} wrong, {self.encoder})"
+        marks = f"{len(self.positives)} right, {len(self.negatives)} wrong"
+        return f"Concept({self.text!r}, {marks}, {self.encoder})"
 
     def marked(self, right: Tensor, wrong: Tensor, *, on_hits: bool = False) -> "Concept":
-        """With these vectors as evidence too. A later mark replaces an earlier one; `wrong` is later."""
+        """With these vectors as evidence too. The later mark wins, and `wrong` is the latest."""
         right = right[~same_vectors(right, wrong)]
         new = torch.cat([right, wrong])
         positives, negatives = (old.to(new.device) for old in (self.positives, self.negatives))
@@ -74,4 +76,5 @@ class Concept:
     def load(cls, path: PathLike) -> "Concept":
         """Read what `save` wrote."""
         bundle = Bundle.load(path, "concept")
-        return cls(**bundle.settings, **bundle.tensors)
+        fields: dict[str, Any] = bundle.settings | bundle.tensors
+        return cls(**fields)

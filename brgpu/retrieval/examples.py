@@ -83,8 +83,9 @@ def example_vectors(examples: Any, snapshot: Snapshot, encoder: Encoder | None) 
 
 
 def _image_vectors(images: list[Any], snapshot: Snapshot, encoder: Encoder) -> Tensor:
-    """Files come from the index if it holds their content, else from the cache, else the encoder."""
-    cache, vectors, fresh = Cache("examples", encoder.identity), [], []
+    """A file's vector comes from the index, else from the cache, else from the encoder."""
+    cache, fresh = Cache("examples", encoder.identity), []
+    vectors: list[Tensor | None] = []
     for source, in_folder in expand(images):
         digest, known = None, None
         if is_still_file(source):

@@ -26,7 +26,7 @@ class Scanner(Protocol):
     """Finds the rows with the best coarse scores."""
 
     def best(self, tables: Tensor, count: int) -> Tensor | None:
-        """(192, 16) tables -> about the best (count,) rows, in order; None if it cannot go so deep."""
+        """(192, 16) tables -> about the best `count` rows, in order; None if that is too deep."""
 
 
 class FastScan:

@@ -59,9 +59,13 @@ class Index:
 
     @classmethod
     def build(
-        cls, folders: PathLike | Sequence[PathLike], out: PathLike, *,
-        encoder: Encoder | PathLike | None = None, device: Device = None,
-    ) -> "Index":  # fmt: skip
+        cls,
+        folders: PathLike | Sequence[PathLike],
+        out: PathLike,
+        *,
+        encoder: Encoder | PathLike | None = None,
+        device: Device = None,
+    ) -> "Index":
         """Index the photos and videos in `folders`. If `out` is an index, add what is new to it.
 
         `encoder` is siglip (the default), dinov2, bow, bow300, fisher, picodes, a model id or
@@ -88,7 +92,7 @@ class Index:
         names: Sequence[object] | None = None,
         device: Device = None,
     ) -> "Index":
-        """A new index of (N, D) vectors, scored as they are. Row i has the id i and the path `names[i]`."""
+        """A new index of (N, D) vectors, scored as they are. Row i has id i and path names[i]."""
         path, chosen = Path(os.path.abspath(out)), choose_device(device)
         report = building.create_from_vectors(path, as_matrix(vectors), names, chosen)
         index = cls(path, chosen)
@@ -101,7 +105,8 @@ class Index:
             self.report = building.add_files(self.path, self.encoder, *building.find_files(more))
         elif self.encoder:
             raise BrgpuError(
-                f"This index holds {self.encoder_identity} vectors of files; give it folders or files."
+                f"This index holds {self.encoder_identity} vectors of files; give it folders or "
+                "files."
             )
         else:
             self.report = building.add_matrix(self.path, as_matrix(more), names, self.device)
@@ -140,7 +145,8 @@ class Index:
     def _check(self, identity: str, what: str) -> None:
         if identity != self.encoder_identity:
             raise BrgpuError(
-                f"{what} is for {identity}, but the index {self.path} holds {self.encoder_identity}."
+                f"{what} is for {identity}, but the index {self.path} holds "
+                f"{self.encoder_identity}."
             )
 
     def __len__(self) -> int:
@@ -173,14 +179,20 @@ class Index:
         )
 
     def learn(
-        self, text: str | None = None, positives: Any = None, negatives: Any = None, *,
-        web: Any = None, pool: "Index | PathLike | None" = None, solver: str = "dual",
-    ) -> Concept:  # fmt: skip
+        self,
+        text: str | None = None,
+        positives: Any = None,
+        negatives: Any = None,
+        *,
+        web: Any = None,
+        pool: "Index | PathLike | None" = None,
+        solver: str = "dual",
+    ) -> Concept:
         """Learn a concept from any mix of words and examples.
 
         Args:
-            positives, negatives: Paths, folders, PIL images, tensors, `Crop`s, hits, item ids or vectors.
-            web: Also fetch examples for `text`: commons (or True), openverse, searxng:ADDRESS or brave.
+            positives, negatives: Paths, folders, images, `Crop`s, hits, item ids or vectors.
+            web: Fetch examples of `text` from commons (True), openverse, searxng:ADDRESS or brave.
             pool: An index of things that are not wanted. By default it is a random sample of
                 this one, which is treated as unlabelled.
             solver: "dual", or the paper's "sgd".
@@ -235,9 +247,18 @@ class Index:
         ].to(self.device), 0.0
 
     def search(
-        self, query: Any, k: int = 50, *, exact: bool = False, folder: Any = None, media: str | None = None,
-        colour: Any = None, within: Any = None, fold: bool | float = False, after: Hit | None = None,
-    ) -> Hits:  # fmt: skip
+        self,
+        query: Any,
+        k: int = 50,
+        *,
+        exact: bool = False,
+        folder: Any = None,
+        media: str | None = None,
+        colour: Any = None,
+        within: Any = None,
+        fold: bool | float = False,
+        after: Hit | None = None,
+    ) -> Hits:
         """The best k items for a concept, a text or a (D,) weight vector. Ties go to the lower id.
 
         Args:
@@ -271,7 +292,7 @@ class Index:
         )
 
     def senses(self, query: Concept | str, count: int | None = None, *, k: int = 10) -> list[Sense]:
-        """The meanings of a query, commonest first: clusters of its examples, or of its best hits."""
+        """A query's meanings, commonest first: clusters of its examples or its best hits."""
         concept = self.learn(query) if isinstance(query, str) else query
         if count is not None and count < 1:
             raise BrgpuError(f"The number of senses must be at least 1, not {count}.")

@@ -196,7 +196,8 @@ def as_matrix(vectors: Any) -> Any:
     real = not matrix.is_complex() if isinstance(matrix, Tensor) else matrix.dtype.kind in "fiub"
     if not real or matrix.ndim != 2 or not matrix.shape[1]:
         raise BrgpuError(
-            f"Vectors must be real numbers of shape (N, D), not {matrix.dtype} of {tuple(matrix.shape)}."
+            f"Vectors must be real numbers of shape (N, D), not {matrix.dtype} of "
+            f"{tuple(matrix.shape)}."
         )
     return matrix
 

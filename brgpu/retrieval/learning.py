@@ -127,7 +127,7 @@ def fit(concept: Concept, pool: Pool, probe: Probe | None, solver: str) -> Conce
 
 
 def informative(x: Tensor, scores: Tensor, known: Tensor, k: int) -> Tensor:
-    """Rows of (n, D) candidates that lie near the boundary, unlike each other and what is `known`."""
+    """Rows of (n, D) candidates near the boundary, unlike each other and what is `known`."""
     x, known = (F.normalize(v - x.mean(0), dim=1) for v in (x, known))
     cost, chosen = scores.abs(), []
     alike = F.pad(x @ known.T, (0, 1)).amax(1)

@@ -1,4 +1,4 @@
-"""The cascade's codes: 96 bytes for the coarse stage and, for wide vectors, the paper's PQ codes."""
+"""The cascade's codes: 96 bytes for the coarse stage and, for wide vectors, the paper's PQ."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ _GROWTH = 3  # the quantisers are trained again when the collection has grown th
 
 
 def _slots(variances: Tensor) -> Tensor:
-    """Which component goes to each of the _PARTS x _WIDTH places; len(variances) marks an empty one.
+    """The component in each of the _PARTS x _WIDTH places; len(variances) marks an empty one.
 
     Bits are shared out by reverse water-filling, half a bit for each doubling of the variance, and
     components are grouped so that each group has about four.

@@ -1,4 +1,4 @@
-"""From the cascade's rows to a page of hits: one for each shot, near-duplicates folded on request."""
+"""From the cascade's rows to a page of hits: one a shot, near-duplicates folded on request."""
 
 import torch
 import torch.nn.functional as F
@@ -38,9 +38,16 @@ def _distinct(hits: list[Hit], snapshot: Snapshot, cosine: float) -> list[Hit]:
 
 
 def rank(
-    snapshot: Snapshot, weights: Tensor, bias: float, k: int, *,
-    among: Tensor | None, exact: bool, fold: float | None, after: Hit | None,
-) -> Hits:  # fmt: skip
+    snapshot: Snapshot,
+    weights: Tensor,
+    bias: float,
+    k: int,
+    *,
+    among: Tensor | None,
+    exact: bool,
+    fold: float | None,
+    after: Hit | None,
+) -> Hits:
     """The best k hits below `after`, searching deeper for as long as folding leaves too few."""
     depth = k
     while True:

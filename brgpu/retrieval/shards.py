@@ -26,7 +26,7 @@ class Extent:
 
 
 class Column:
-    """One kind of row, such as vectors or codes, in the shards `<name>-<number>.bin` of a folder."""
+    """One kind of row, such as vectors or codes, in the shards `<name>-<number>.bin`."""
 
     def __init__(self, folder: Path, name: str, width: int, extents: list[Extent]) -> None:
         self.folder, self.name, self.width, self.extents = folder, name, width, extents
@@ -82,17 +82,19 @@ class Column:
         return self
 
     def apply(self, function: Callable[[Tensor, Tensor, int], Tensor], rows: Tensor) -> Tensor:
-        """function(shard, rows within it, its first row) for any `rows`, in their order and on their device."""
+        """function(shard, rows in it, its first row), in the order and device of `rows`."""
         shards = self.map() or [torch.empty(0, self.width, dtype=torch.uint8)]
         if len(shards) == 1:
             return function(shards[0], rows.to(shards[0].device), 0).to(rows.device)
         ordered, order = rows.sort()
         starts = [0, *accumulate(len(shard) for shard in shards[:-1])]
         parts = ordered.tensor_split(torch.searchsorted(ordered, rows.new_tensor(starts[1:])).cpu())
-        results = torch.cat([
-            function(shard, (part - first).to(shard.device), first).to(rows.device)
-            for shard, part, first in zip(shards, parts, starts, strict=True)
-        ])  # fmt: skip
+        results = torch.cat(
+            [
+                function(shard, (part - first).to(shard.device), first).to(rows.device)
+                for shard, part, first in zip(shards, parts, starts, strict=True)
+            ]
+        )
         return torch.empty_like(results).index_copy_(0, order, results)
 
     def read(self, rows: Tensor) -> Tensor:

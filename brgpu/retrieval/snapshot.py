@@ -167,7 +167,7 @@ class Snapshot:
 
 
 def _in_folder(source: Catalogue, folder: str) -> Tensor:
-    """A folder is a path from here or, if that holds no item, the end of any indexed folder's path."""
+    """A folder is a path from here or, if that holds no item, part of any indexed path."""
     rows = torch.cat(
         [_rows(source.under(name)) for name in {os.path.abspath(folder), os.path.realpath(folder)}]
     )

@@ -1,4 +1,4 @@
-"""An index's folder: a committed state to read, and the one writer. docs/formats.md has the layout."""
+"""An index's folder (docs/formats.md): a committed state to read, and the one writer."""
 
 import re
 import secrets

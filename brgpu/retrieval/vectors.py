@@ -24,7 +24,8 @@ class Vectors:
         first = values.view(len(values), -1)[:, 0] if len(values) else values
         if (broken := first.isnan()).any():
             raise BrgpuError(
-                f"The index {self.column.folder} is damaged: the vector of item {int(rows[broken][0])} fails its checksum."
+                f"The index {self.column.folder} is damaged: the vector of item "
+                f"{int(rows[broken][0])} fails its checksum."
             )
         return values
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from brgpu.kernels.chi2 import chi2_distance, chi2_pack, chi2_score
-from brgpu.kernels.inner import inner
+from brgpu.kernels.inner import inner, symmetric
 from brgpu.svm.dual import Margins, solve_dual
 from brgpu.svm.spectrum import strongest_eigenvectors
 
@@ -43,7 +43,7 @@ class AnchorPlanes:
     def fit(self, x: Tensor, margins: Margins, start: Tensor | None = None) -> State:
         """Train on (n, F) features."""
         x = x.float()
-        gram = inner(x, x)
+        gram = symmetric(inner, x)
         # The anchor planes are the dominant right singular vectors of x.
         planes = torch.nn.functional.normalize(
             strongest_eigenvectors(gram, self.planes)[1].T @ x, dim=1
@@ -75,7 +75,8 @@ class RadialBasis:
 
     def fit(self, x: Tensor, margins: Margins, start: Tensor | None = None) -> State:
         """Train on (n, F) features. The support vectors are kept in the type of `x`."""
-        distances = chi2_distance(x, x) if self.chi2 else _squared_distance(x, x).clamp_(min=0)
+        distances = symmetric(chi2_distance if self.chi2 else _squared_distance, x.float())
+        distances.clamp_(min=0)
         every = max(1, len(x) // 256)
         gamma = self.sharpness / distances[::every, ::every].median().clamp(min=1e-6)
         weights, state = _solve(distances.mul_(-gamma).exp_(), margins, start)

@@ -35,7 +35,8 @@ def work(scenes, unseen, encoder, detector, tmp_path_factory):
 
 
 def test_help_and_import_load_nothing_heavy():
-    script = "import sys, brgpu, brgpu.app.cli as c\ntry: c.main(['--help'])\nexcept SystemExit: print(*sys.modules)"
+    script = "import sys, brgpu.app.cli as c\ntry: c.main(['--help'])\n"
+    script += "except SystemExit: print(*sys.modules)"
     assert not {"torch", "numpy", "numba", "PIL", "faiss", "matplotlib"} & set(
         python("-c", script).split()
     )

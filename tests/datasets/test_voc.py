@@ -20,7 +20,8 @@ def read(folder, xml, image=None, **saving):
 
 
 def test_corners_flags_and_parts(tmp_path, caplog):
-    part = "<part><name>hand</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></part>"
+    part = "<part><name>hand</name><bndbox><xmin>1</xmin><ymin>1</ymin>"
+    part += "<xmax>5</xmax><ymax>5</ymax></bndbox></part>"
     objects = [
         ("café", (0, 1, 10.5, 20.25), part),
         (" cream cheese ", BOX, "<difficult>1</difficult><truncated>1</truncated>"),

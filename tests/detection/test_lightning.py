@@ -21,7 +21,8 @@ folder, ranks = sys.argv[1], int(sys.argv[2])
 module = brgpu.DetectorModule(vocabulary=brgpu.Detector.load(f"{folder}/first").features)
 data = brgpu.DetectorDataModule(folder, split="train", val=folder, val_split="val")
 trainer = pl.Trainer(
-    accelerator="cpu", devices=ranks, strategy="ddp", max_epochs=2, default_root_dir=folder, logger=False
+    accelerator="cpu", devices=ranks, strategy="ddp", max_epochs=2,
+    default_root_dir=folder, logger=False,
 )
 trainer.fit(module, datamodule=data)
 module.detector.save(f"{folder}/{ranks}-{trainer.global_rank}")

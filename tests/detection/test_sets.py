@@ -13,8 +13,12 @@ from brgpu.detection.partition import SCHEMES, make_partition, make_space
 partitions = st.builds(make_partition, st.sampled_from(SCHEMES), st.just(0.3), st.booleans())
 spaces = st.builds(
     lambda *v: make_space(torch.tensor([v[:2]]), torch.tensor([v[2:]])).double(),
-    st.floats(16, 500), st.floats(16, 500), st.floats(8, 60), st.floats(0.1, 1), st.floats(1, 8),
-)  # fmt: skip
+    st.floats(16, 500),
+    st.floats(16, 500),
+    st.floats(8, 60),
+    st.floats(0.1, 1),
+    st.floats(1, 8),
+)
 paths = st.lists(st.integers(0, 3), max_size=8)
 
 

@@ -86,7 +86,7 @@ def test_fisher_vectors_match_vlfeat(descriptors, vlfeat):
     x = descriptors[1000:4000]
     z = x.float() @ model.basis.float().T * model.scale + model.shift
     theirs = vlfeat.fisher(z, model.means, model.variances, model.priors)
-    assert np.linalg.norm(model.fisher(model.sums(x)).numpy() - theirs) < 1e-3 * np.linalg.norm(
+    assert np.linalg.norm(model.fisher(model.sums(x)[0]).numpy() - theirs) < 1e-3 * np.linalg.norm(
         theirs
     )
 

@@ -1,4 +1,4 @@
-"""Each op against plain float64 arithmetic. test_triton.py runs these in Triton's interpreter too."""
+"""Each op against plain float64 arithmetic. test_triton.py also runs these in the interpreter."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import brgpu
 from brgpu.kernels import box_histograms as boxes
 from brgpu.kernels.blur import blur
 from brgpu.kernels.chi2 import chi2_distance, chi2_pack, chi2_score
-from brgpu.kernels.inner import inner
+from brgpu.kernels.inner import inner, symmetric
 from brgpu.kernels.mixture_sums import mixture_sums
 from brgpu.kernels.nearest_word import nearest_word
 from brgpu.kernels.pq_assign import pq_assign
@@ -223,6 +223,7 @@ def test_mixture_sums(device, n, k):
 def test_inner(device, n):
     a, b = torch.randn(1000, n).T, torch.randn(n + 1, 1000)
     close(inner(a.to(device), b.to(device)), a.double() @ b.double().T, 1e-3)
+    close(symmetric(inner, b.to(device)), b.double() @ b.double().T, 1e-3)
 
 
 def test_ops_declare_their_schemas_and_shapes(device):

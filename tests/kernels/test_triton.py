@@ -38,17 +38,30 @@ def chi2_launch(weights):
 LAUNCHES = {
     "chi2": chi2_launch(None),
     "chi2_fused": chi2_launch(zeros(4000)),
-    "nearest_word": lambda: nearest_word._cuda(zeros(999, 128, dtype=torch.int8), zeros(4000, 128, dtype=torch.int8), None, None),
-    "nearest_word_rgb": lambda: nearest_word._cuda(zeros(999, 384, dtype=torch.int8), zeros(100, 384, dtype=torch.int8), None, None),
-    "pq_scan": lambda: pq_scan._cuda(zeros(9, 8000, dtype=torch.uint8), zeros(8000, 256), torch.arange(9)),
+    "nearest_word": lambda: nearest_word._cuda(
+        zeros(999, 128, dtype=torch.int8), zeros(4000, 128, dtype=torch.int8), None, None
+    ),
+    "nearest_word_rgb": lambda: nearest_word._cuda(
+        zeros(999, 384, dtype=torch.int8), zeros(100, 384, dtype=torch.int8), None, None
+    ),
+    "pq_scan": lambda: pq_scan._cuda(
+        zeros(9, 8000, dtype=torch.uint8), zeros(8000, 256), torch.arange(9)
+    ),
     "pq_assign": lambda: pq_assign._cuda(zeros(9, 80, 8), zeros(80, 256, 8), zeros(80, 256)),
-    "row_dot": lambda: row_dot._cuda(zeros(9, 1544, dtype=torch.uint8), zeros(768), torch.arange(9), 0),
+    "row_dot": lambda: row_dot._cuda(
+        zeros(9, 1544, dtype=torch.uint8), zeros(768), torch.arange(9), 0
+    ),
     "sift_pool": lambda: sift_pool._cuda(zeros(2, 3, 8, 75, 50), 4, 2, 9, True, True),
     "box_histograms": lambda: box_histograms._cuda(
-        zeros(9, 256, dtype=torch.int16), zeros(3, 2, dtype=torch.long), zeros(3, 2, 7, dtype=torch.int32),
-        zeros(25, 4, dtype=torch.int32), zeros(25), box_histograms.ROOT, zeros(3, 72),
+        zeros(9, 256, dtype=torch.int16),
+        zeros(3, 2, dtype=torch.long),
+        zeros(3, 2, 7, dtype=torch.int32),
+        zeros(25, 4, dtype=torch.int32),
+        zeros(25),
+        box_histograms.ROOT,
+        zeros(3, 72),
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -230,10 +230,18 @@ def test_bad_links_are_counted_and_the_rest_is_learned_from(
     monkeypatch.setenv("BRGPU_CACHE", str(tmp_path))
     local, base = Path(index.search(index.vectors(0)[0])[0]).as_uri(), server.base
     server.links = [
-        *server.links[:3], f"{base}/redirect?to=/image?n=3", f"{base}/image?n=0&again", f"{base}/gone", f"{base}/page",
-        f"{base}/large", local, f"{base}/redirect?to={local}", private.links[0], f"{base}/redirect?to={private.links[0]}",
+        *server.links[:3],
+        f"{base}/redirect?to=/image?n=3",
+        f"{base}/image?n=0&again",
+        f"{base}/gone",
+        f"{base}/page",
+        f"{base}/large",
+        local,
+        f"{base}/redirect?to={local}",
+        private.links[0],
+        f"{base}/redirect?to={private.links[0]}",
         *(f"{slow.base}/slow?{i}" for i in range(20)),
-    ]  # fmt: skip
+    ]
     assert len(index.learn("noise", web=Commons(base)).positives) == 4
     for part in (
         "from 4 pictures",

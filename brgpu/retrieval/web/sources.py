@@ -110,10 +110,17 @@ class Commons(WebSource):
 
     def _pages(self, client: httpx.Client, text: str) -> Iterator[list[str | None]]:
         query = {
-            "action": "query", "format": "json", "formatversion": 2, "generator": "search",
-            "gsrnamespace": 6, "gsrlimit": 50, "prop": "imageinfo", "iiprop": "url", "iiurlwidth": 330,
+            "action": "query",
+            "format": "json",
+            "formatversion": 2,
+            "generator": "search",
+            "gsrnamespace": 6,
+            "gsrlimit": 50,
+            "prop": "imageinfo",
+            "iiprop": "url",
+            "iiurlwidth": 330,
             "gsrsearch": f"{_plain(text)} filetype:bitmap filemime:image/jpeg",
-        }  # fmt: skip
+        }
         more: dict[str, Any] | None = {}
         while more is not None:
             reply = self._get(client, "/w/api.php", query | more)

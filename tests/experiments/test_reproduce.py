@@ -1,0 +1,85 @@
+"""`brgpu reproduce --quick`, on a small VOC folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from brgpu.app.cli import main
+from brgpu.experiments import trials
+from tests.helpers import write_voc
+
+
+@pytest.fixture(scope="module")
+def voc(scenes, unseen, tmp_path_factory):
+    return write_voc(
+        tmp_path_factory.mktemp("voc"), train=scenes.subset(range(15)), val=unseen.subset(range(12))
+    )
+
+
+@pytest.fixture
+def reproduce(voc, tmp_path):
+    """Returns each table as {first cell: the other cells}, and the names of the plots."""
+
+    def run(name, *options):
+        with pytest.raises(SystemExit) as stop:
+            main(
+                [
+                    "reproduce",
+                    name,
+                    "--quick",
+                    *map(str, ("--voc", voc, "--out", tmp_path, *options)),
+                ]
+            )
+        assert stop.value.code == 0
+        tables = {}
+        for path in (tmp_path / name).glob("*.md"):
+            rows = [
+                line[2:-2].split(" | ") for line in path.read_text().splitlines() if line[:1] == "|"
+            ]
+            tables[path.stem] = {row[0]: row[1:] for row in rows[2:]}
+        return tables, sorted(path.stem for path in (tmp_path / name).glob("*.png"))
+
+    return run
+
+
+def test_branch_and_rank_resumes(reproduce, monkeypatch):
+    tables, plots = reproduce("branch-and-rank")
+    assert plots == ["figure-14", "figure-15"]
+    assert tables["table-2"]["cat"][0] == "9.90"
+    assert float(tables["table-2"]["mean"][2]) > 30
+    monkeypatch.setattr(trials, "train", lambda *_: pytest.fail("it trained again"))
+    assert reproduce("branch-and-rank") == (tables, plots)
+
+
+def test_branch_and_rank_figures(reproduce):
+    tables, plots = reproduce("branch-and-rank-figures", "--classes", "cat")
+    assert plots == ["choice-of-c", "figure-10", "figure-11", "figure-12", "figure-13"]
+    assert len(tables["figure-12"]) == 4
+    search, windows = (float(row[1]) for row in tables["sliding-window"].values())
+    assert 20 * search < windows
+
+
+def test_visor(reproduce, scenes, tmp_path):
+    others = Path(scenes.images[0]).parent
+    (tmp_path / "ignore.json").write_text(
+        json.dumps({name: [name] for name in ("astronaut", "cat")})
+    )
+    tables, plots = reproduce(
+        "visor", "--distractors", others, "--pool", others, "--ignore", tmp_path / "ignore.json"
+    )
+    assert plots == ["figure-2"]
+    assert {name: row[0] for name, row in tables["table-1"].items()} == {
+        "fisher": "40960",
+        "bow": "8000",
+        "bow300": "75",
+        "picodes": "256",
+    }
+    assert float(tables["table-1"]["fisher"][1]) > 70
+    assert {"table-2", "table-3", "table-4", "cascade"} < tables.keys()
+
+
+def test_words(reproduce, data):
+    tables, plots = reproduce("words")
+    assert plots == ["feedback"]
+    assert float(tables["queries"]["words alone"][0]) > 90
