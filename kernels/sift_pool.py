@@ -120,7 +120,7 @@ def _describe_kernel(
     d = tl.minimum(d, 0.2 * tl.sqrt(tl.sum(d * d, 1))[:, None])
     d = tl.sqrt(d / tl.sum(d, 1)[:, None]) if ROOT else d / tl.sqrt(tl.sum(d * d, 1))[:, None]
     d = tl.where(flat, 0.0, d)
-    if SCALE:
+    if SCALE > 0:
         d = tl.minimum(d * SCALE + 0.5, 127.0)
     tl.store(out + n[:, None] * 128 + k[None, :], d.to(out.dtype.element_ty), inside)
 

@@ -28,7 +28,8 @@ CANDIDATES = 40
 _STANDS_OUT, _ORDINARY = 3.75, 2.5  # in robust standard deviations above the pool's median
 _OF_BEST = 0.5  # and to stand out, an item must reach this share of what the best hits reach
 _GAIN = 0.5  # SVM margins to a standard deviation
-_MARK_COST, _UNLABELLED_COST = 1.0, 0.002
+_COST, _UNLABELLED_COST = 1.0, 0.002
+_FIRM = 100  # marks; fewer cost more each, so that each of a person's few is obeyed
 _PAPER_COST = 10.0
 _TINY = 1e-12
 
@@ -117,9 +118,8 @@ def fit(concept: Concept, pool: Pool, probe: Probe | None, solver: str) -> Conce
     weights, bias = guess * _GAIN / spread, -_GAIN * float(middle / spread + _STANDS_OUT)
     if right or wrong:
         doubt = _UNLABELLED_COST * torch.sigmoid(2 * (_ORDINARY - (scores - middle) / spread))
-        costs = torch.cat(
-            [torch.full_like(x[:, 0], _MARK_COST), usable * (doubt if probe else _MARK_COST)]
-        )
+        own = torch.full_like(x[:, 0], _COST * max(1, _FIRM / len(x)))
+        costs = torch.cat([own, usable * (doubt if probe else _COST)])
         positive = torch.arange(len(costs), device=x.device) < right
         weights, bias = pool.fit(x, Margins(positive, 2.0 * positive - 1, costs), weights)
     weights = weights / pool.scale

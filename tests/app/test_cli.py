@@ -96,9 +96,9 @@ def test_train_detect_and_evaluate(run, work, unseen, tmp_path):
         "--classes",
         "cat, cup",
         "--set",
-        "words=32",
+        "words=64",
         "--set",
-        "rounds=1",
+        "rounds=3",
     )
     result = run("evaluate", model, work / "voc", "--split", "val", "--metric", "voc10", "--json")
     assert (result["metric"], list(result["ap"])) == ("voc10", ["cat", "cup"])

@@ -39,7 +39,8 @@ def test_it_finds_all_three_classes_in_unseen_scenes(detector, unseen):
         {"paper": True},
         {"paper": True, "ranker": "chi2", "scheme": "binary"},
         {"scheme": "scale-shrink", "tasks": 1, "planes": 5},
-        {"scheme": "scale", "penalty": 0.5, "width": 2, "max_calls": 240},
+        {"scheme": "scale", "max_calls": 240},
+        {"penalty": 0.5, "width": 2},
     ],
     ids=str,
 )

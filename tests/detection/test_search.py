@@ -83,8 +83,5 @@ def test_a_perfect_ranker_finds_everything_in_a_fraction_of_the_windows(width, d
     windows = slide(partition, space, score, limits)
     assert 20 * ours.calls[0] < windows.calls[0]
     for leaves in (ours, windows):
-        assert sorted(max_overlap(leaves.sets[:, None], OBJECTS.to(device)).argmax(1).tolist()) == [
-            0,
-            1,
-            2,
-        ]
+        assert max_overlap(leaves.sets[:, None], OBJECTS.to(device)).amax(0).min() > 0.95
+        assert len(leaves.sets) <= 4

@@ -107,7 +107,7 @@ def test_overlaps_are_exact_on_a_grid(device):
         )
         pair = torch.cat([low, high]).to(device), cornered(box).to(device)
         assert [float(min_overlap(*pair)), float(max_overlap(*pair))] == pytest.approx(
-            [overlaps.min(), overlaps.max()]
+            list(map(float, overlaps.aminmax()))
         )
 
 

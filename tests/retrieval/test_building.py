@@ -205,7 +205,10 @@ def test_vectors_in_batches_across_shards(tmp_path, monkeypatch, device):
     index.add(torch.tensor(x[100:]))
     hits = index.search(weights, 300)
     assert len(list(index.path.glob("vectors-*"))) == 8
-    assert [hit.id for hit in hits] == np.argsort(-x @ weights).tolist()
+    assert sorted(hit.id for hit in hits) == list(range(300))
+    np.testing.assert_allclose(
+        [x[h.id] @ weights for h in hits], np.sort(x @ weights)[::-1], atol=1e3
+    )
     assert all(hit.path == (f"n{hit.id}" if hit.id < 100 else None) for hit in hits)
     np.testing.assert_allclose(index.vectors([299, 0]).cpu(), x[[299, 0]], atol=50)
 

@@ -71,7 +71,9 @@ def test_the_shortlist_grows_where_the_code_says_nothing(path, x, monkeypatch):
 def test_filters_act_before_the_shortlist_and_k_may_exceed_it(path, x, device):
     index, scores = brgpu.Index.open(path, device=device), x @ x[0]
     worst = scores.argsort()[:30_000]
-    assert [hit.id for hit in index.search(x[0], 5, within=worst)] == worst.flip(0)[:5].tolist()
+    found = [hit.id for hit in index.search(x[0], 5, within=worst)]
+    assert set(found) <= set(worst.tolist())
+    torch.testing.assert_close(scores[found], scores[worst].flip(0)[:5])
     assert sorted(hit.id for hit in index.search(x[0], 10**6)) == list(range(len(x)))
 
 

@@ -140,7 +140,7 @@ def waits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"), zip(SOURCES, (300, 200, 300, 200), strict=True), ids=str
+    ("kind", "count"), list(zip(SOURCES, (300, 200, 300, 200), strict=True)), ids=str
 )
 def test_paging_keeps_the_services_order(serve, kind, count):
     server = serve()
