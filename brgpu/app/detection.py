@@ -12,6 +12,10 @@ from brgpu.app.common import DeviceName, Force, Json, print_json, print_row
 
 Model = Annotated[Path, Argument(help="A saved detector.")]
 Data = Annotated[Path, Argument(help="A VOC folder.")]
+Frame = Annotated[
+    str | None,
+    Option(help="upright or stored: where boxes are on photos that EXIF turns, if unclear."),
+]
 Assignments = Annotated[
     list[str] | None, Option("--set", help="NAME=VALUE, for any setting in docs/detecting.md.")
 ]
@@ -23,7 +27,9 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
 
     options = {}
     for name, _, text in (item.partition("=") for item in assignments or []):
-        kind = type(getattr(Settings, name, ""))
+        if name not in (defaults := vars(Settings())):
+            raise BadParameter(f"--set: there is no setting '{name}'.")
+        kind = type(defaults[name])
         try:
             options[name] = (
                 {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
@@ -39,7 +45,10 @@ def train(
     dataset: Data,
     out: Annotated[Path, Option(help="The file to save the detector to.")],
     split: Annotated[
-        str | None, Option(help="By default trainval, else train, else every image.")
+        str | None,
+        Option(
+            help="By default train, with val if there is a test list; without lists, every image."
+        ),
     ] = None,
     classes: Annotated[str | None, Option(help="Comma-separated; by default all.")] = None,
     features: Annotated[str, Option(help="sift.")] = "sift",
@@ -47,22 +56,24 @@ def train(
     paper: Annotated[
         bool, Option("--paper", help="Use the paper's settings, not the tuned ones.")
     ] = False,
+    frame: Frame = None,
     assignments: Assignments = None,
     force: Force = False,
     device: DeviceName = None,
 ) -> None:
     """Train a detector on images with boxes."""
-    from brgpu.storage.atomic import refuse_existing
+    from brgpu.storage.atomic import refuse_existing, require_writable
     from brgpu.storage.bundle import check_replaceable
 
     refuse_existing(out, force)
     check_replaceable(out, "detector")
+    require_writable(out)
     options: dict[str, Any] = {
         "features": features,
         "ranker": ranker,
         "paper": paper,
     } | parse_settings(assignments)
-    data = brgpu.Dataset.resolve(dataset, split, training=True)
+    data = brgpu.Dataset.resolve(dataset, split, training=True, frame=frame)
     data = (
         data.only([name.strip() for name in classes.split(",") if name.strip()])
         if classes
@@ -142,16 +153,19 @@ def evaluate(
     model: Model,
     dataset: Data,
     split: Annotated[
-        str | None, Option(help="By default test, else val, else every image.")
+        str | None, Option(help="By default test, else val; without lists, every image.")
     ] = None,
     metric: Annotated[str, Option(help="voc07 (11 points) or voc10 (all points).")] = "voc07",
+    frame: Frame = None,
     assignments: Assignments = None,
     device: DeviceName = None,
     as_json: Json = False,
 ) -> None:
     """Average precision of a detector, by class."""
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
-    result = detector.evaluate(dataset, split=split, metric=metric)
+    result = detector.evaluate(
+        brgpu.Dataset.resolve(dataset, split, training=False, frame=frame), metric=metric
+    )
     if as_json:
         print_json(vars(result))
         return

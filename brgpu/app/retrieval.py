@@ -139,6 +139,8 @@ def search(
         or senses
         or suggest
         or save
+        or web
+        or pool
     ):
         raise BadParameter("--instance takes --like, and no other query.")
     from brgpu.pictures import save as pictures
@@ -163,13 +165,20 @@ def search(
     if instance:
         hits = opened.find_instance(examples, k, **options)
     else:
-        good, bad = [*examples, *(right or [])], [*(unlike or []), *(wrong or [])]
-        query = (
-            opened.refine(brgpu.Concept.load(concept), good, bad, pool=pool)
-            if concept
-            else opened.learn(text, good, bad, web=web, pool=pool)
+        good: list[Any] = right or []
+        bad: list[Any] = wrong or []
+        if concept:
+            query = brgpu.Concept.load(concept)
+            good, bad = examples + good, [*(unlike or []), *bad]
+        elif text is None and not like:
+            query, good = opened.learn(None, good, unlike, web=web, pool=pool), []
+        else:
+            query = opened.learn(text, examples, unlike, web=web, pool=pool)
+        if good or bad or (concept and pool):
+            query = opened.refine(query, good, bad, pool=pool)
+        meanings = (
+            opened.senses(query, k=5, pool=pool, **options) if senses or sense is not None else []
         )
-        meanings = opened.senses(query, k=5) if senses or sense is not None else []
         if sense is not None:
             if not 1 <= sense <= len(meanings):
                 raise BrgpuError(f"There is no sense {sense}: the query has {len(meanings)}.")

@@ -74,23 +74,42 @@ class Dataset:
         return cls.__new__(cls)._fill(list(entries), classes)
 
     @classmethod
-    def open(cls, path: PathLike, split: str | None = None) -> "Dataset":
-        """Read a VOC folder. `split` names a list in `ImageSets/Main`; None takes every image."""
+    def open(
+        cls, path: PathLike, split: str | None = None, *, frame: str | None = None
+    ) -> "Dataset":
+        """Read a VOC folder. `split` names a list in `ImageSets/Main`; None takes every image.
+
+        `frame` says whether boxes on photos that EXIF turns are on the "upright" or the "stored"
+        pixels, where the declared size cannot tell.
+        """
+        if frame not in (None, "upright", "stored"):
+            raise BrgpuError(f"Unknown frame '{frame}'; choose upright or stored.")
         if not os.path.exists(path):
             raise MissingError(f"There is no dataset at {os.fspath(path)}.")
-        return cls.from_entries(read_voc(path, split))
+        return cls.from_entries(read_voc(path, split, frame))
 
     @classmethod
-    def resolve(cls, data: "Dataset | PathLike", split: str | None, *, training: bool) -> "Dataset":
+    def resolve(
+        cls,
+        data: "Dataset | PathLike",
+        split: str | None,
+        *,
+        training: bool,
+        frame: str | None = None,
+    ) -> "Dataset":
         """`data`, opened if it is a path: by default, the usual split for the purpose."""
         if isinstance(data, Dataset):
             if split is not None:
                 raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
             return data
-        usual = ("trainval", "train") if training else ("test", "val")
-        if split is None and (split := next((s for s in usual if s in voc_splits(data)), None)):
+        if split is None and (lists := voc_splits(data)):
+            # Never a pair that overlaps: without a test list, val is held out.
+            to_learn = ("trainval", "train") if "test" in lists else ("train",)
+            usual = to_learn if training else ("test", "val")
+            if (split := next((name for name in usual if name in lists), None)) is None:
+                raise BrgpuError(f"{data} has no split '{usual[-1]}'; choose one with --split.")
             log.warning("Using the split '%s'.", split)
-        return cls.open(data, split)
+        return cls.open(data, split, frame=frame)
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -1,5 +1,6 @@
 """One image of a dataset, and the checks that every format shares."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,8 @@ from torch import Tensor
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import Size, opened, orientation, upright_size
 from brgpu.images.load import Source
+
+log = logging.getLogger("brgpu")
 
 
 @dataclass
@@ -75,25 +78,32 @@ def check_boxes(entry: Entry, mended: Counter[str]) -> Entry:
 
 
 def to_upright(
-    path: str, boxes: Any, declared: tuple[float, float], where: str
+    path: str, boxes: Any, declared: tuple[float, float], where: str, frame: str | None
 ) -> tuple[Size, Tensor]:
     """An image's upright size, and `boxes` in that frame.
 
-    The `declared` size tells whether they were drawn on the stored or the upright pixels; (0, 0)
-    means unknown.
+    The `declared` size, (0, 0) if unknown, tells whether they were drawn on the "stored" or the
+    "upright" pixels of an image that EXIF turns. Where it cannot, `frame` does.
     """
     with opened(path) as image:
         size, turn = upright_size(image), orientation(image)
-    boxes = torch.from_numpy(as_boxes(boxes, where))
-    if declared == size or not all(declared):
-        return size, boxes
-    if turn < 5 or declared != size[::-1]:
+    boxes, sizes = (
+        torch.from_numpy(as_boxes(boxes, where)),
+        {"upright": size, "stored": size[::-1] if turn > 4 else size},
+    )
+    fitting = [name for name, own in sizes.items() if own == declared or not all(declared)]
+    if not fitting:
         raise BrgpuError(
-            f"{where}: declares {declared[0]:g}x{declared[1]:g} pixels, but {path} has "
-            f"{size[0]}x{size[1]}."
+            f"{where}: declares {declared[0]:g}x{declared[1]:g} pixels, "
+            f"but {path} has {size[0]}x{size[1]}."
         )
-    boxes = boxes[:, [1, 0, 3, 2]]
-    for axis, mirrored in enumerate((turn in (6, 7), turn in (7, 8))):
-        if mirrored:
-            boxes[:, [axis, axis + 2]] = size[axis] - boxes[:, [axis + 2, axis]]
+    if len(fitting) > 1 and turn > 1 and len(boxes) and frame is None:
+        log.warning(
+            "%s: EXIF turns the image; its boxes are taken as upright (see --frame).", where
+        )
+    if fitting == ["stored"] or (frame == "stored" and frame in fitting):
+        boxes = boxes[:, [1, 0, 3, 2]] if turn > 4 else boxes
+        for axis, mirrored in enumerate((turn in (2, 3, 6, 7), turn in (3, 4, 7, 8))):
+            if mirrored:
+                boxes[:, [axis, axis + 2]] = size[axis] - boxes[:, [axis + 2, axis]]
     return size, boxes

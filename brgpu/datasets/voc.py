@@ -13,6 +13,7 @@ from defusedxml.ElementTree import iterparse
 
 from brgpu.datasets.entry import Entry, to_upright
 from brgpu.errors import BrgpuError
+from brgpu.images.decode import was_drawn
 from brgpu.images.walk import File, walk
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
@@ -54,7 +55,7 @@ def _number(parent: Element, name: str, where: str, default: str = "") -> float:
         raise BrgpuError(f"{where}: <{name}> should be a number, not '{text}'.") from None
 
 
-def _entry(annotation: Path, root: Element, image: str) -> Entry:
+def _entry(annotation: Path, root: Element, image: str, frame: str | None) -> Entry:
     boxes, names, difficult, truncated = [], [], [], []
     for i, thing in enumerate(root.findall("object"), 1):
         where = f"{annotation}, object {i}"
@@ -72,7 +73,7 @@ def _entry(annotation: Path, root: Element, image: str) -> Entry:
         difficult.append(_number(thing, "difficult", where, "0") != 0)
         truncated.append(_number(thing, "truncated", where, "0") != 0)
     width, height = (_number(root, f"size/{k}", str(annotation), "0") for k in ("width", "height"))
-    size, upright = to_upright(image, boxes, (width, height), str(annotation))
+    size, upright = to_upright(image, boxes, (width, height), str(annotation), frame)
     return Entry(image, size, upright, names, difficult, truncated, str(annotation))
 
 
@@ -124,6 +125,7 @@ def _partner(annotation: Path, images: list[Path]) -> str:
             set(image.parent.parts) & set(annotation.parent.parts)
         )
 
+    images = [image for image in images if len(images) == 1 or not was_drawn(str(image))]
     if not images:
         raise BrgpuError(f"{annotation}: there is no image named {annotation.stem}.")
     best = [image for image in images if likeness(image) == max(map(likeness, images))]
@@ -132,7 +134,7 @@ def _partner(annotation: Path, images: list[Path]) -> str:
     return str(best[0])
 
 
-def read_voc(path: PathLike, split: str | None) -> list[Entry]:
+def read_voc(path: PathLike, split: str | None, frame: str | None) -> list[Entry]:
     """The entries of a split, or of every annotation. Files are paired by their stems."""
     if not (folder := _root(path)).is_dir():
         raise BrgpuError(f"{folder} is not a VOC folder.")
@@ -152,7 +154,7 @@ def read_voc(path: PathLike, split: str | None) -> list[Entry]:
         for annotation in annotations[stem]:
             if (root := _parse(annotation)).tag != "annotation":
                 raise BrgpuError(f"{annotation} is no VOC annotation: its root is <{root.tag}>.")
-            entries.append(_entry(annotation, root, _partner(annotation, images[stem])))
+            entries.append(_entry(annotation, root, _partner(annotation, images[stem]), frame))
     if split is None and (bare := images.keys() - annotations.keys()):
         log.warning(
             "%d images have no annotation file and are left out, such as %s.", len(bare), min(bare)

@@ -177,10 +177,13 @@ class DetectorDataModule(pl.LightningDataModule):
         assert self.trainer
         plan = self._plan(self.round)
         batches = list(chunks(plan, images_per_batch(self.settings.words)))
-        if not (share := range(self.trainer.global_rank, len(batches), self.trainer.world_size)):
-            yield MiningBatch(0, [], None, last=True)
-        for number in share:
-            yield MiningBatch(number, *self._batch(batches[number], plan), last=number == share[-1])
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        steps = max(1, -(-len(batches) // ranks))  # Lightning keeps the ranks in step
+        for step, number in enumerate(range(rank, steps * ranks, ranks), 1):
+            maps, truth = (
+                self._batch(batches[number], plan) if number < len(batches) else ([], None)
+            )
+            yield MiningBatch(number, maps, truth, last=step == steps)
 
     def train_dataloader(self) -> "DetectorDataModule":
         """Itself: each pass over it is a new round."""

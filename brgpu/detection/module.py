@@ -8,10 +8,10 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from brgpu.detection.constraints import Constraints, Miner, Truth, descend
+from brgpu.detection.constraints import Constraints, Miner, Truth
 from brgpu.detection.data import DetectorDataModule, MiningBatch
 from brgpu.detection.detector import Detections, Detector, score_detections
-from brgpu.detection.partition import make_space
+from brgpu.detection.measure import data_needs, measure_class
 from brgpu.detection.pyramid import Pyramid
 from brgpu.detection.ranking import Ranker, Ranking, TaskMap
 from brgpu.detection.refine import fit_refiner
@@ -21,21 +21,6 @@ from brgpu.errors import BrgpuError
 from brgpu.storage.bundle import Bundle
 
 T = TypeVar("T")
-
-
-def _measure(settings: Settings, boxes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """A class's box limits and task edges, from its (n, 4) boxes in images of (n, 2) sizes."""
-    sides = boxes[:, 2:] - boxes[:, :2]
-    aspects = (sides[:, 0] / sides[:, 1]).quantile(torch.tensor([0.005, 0.995]))
-    room = 1 + 1 / len(boxes) ** 0.5  # few boxes understate the range
-    limits = torch.tensor([settings.min_size, aspects[0] / room, aspects[1] * room])
-    partition, spaces = settings.partition, make_space(sizes, limits.expand(len(sizes), 3))
-    _, sets, leaf, on_path = descend(partition, partition.nearest_legal(boxes, spaces), spaces)
-    logs = partition.log_size(sets[on_path])
-    if settings.task_map == "size":  # section 4.1: uniform in log |set|
-        return limits, torch.linspace(logs.max(), logs.min(), settings.tasks + 1)[1:-1]
-    inner = logs[~leaf[on_path]] if (on_path & ~leaf).any() else logs
-    return limits, inner.quantile(torch.linspace(1, 0, settings.tasks)[1:-1])
 
 
 class DetectorModule(pl.LightningModule):
@@ -72,6 +57,9 @@ class DetectorModule(pl.LightningModule):
             options |= {"words": len(vocabulary.words), "root_sift": vocabulary.root}
         name = ranker if isinstance(ranker, str) else "custom"
         self.settings = Settings.preset(name, paper=paper).changed(**options)
+        self._free = (
+            [] if paper else [name for name in ("min_size", "max_calls") if name not in options]
+        )
         self.save_hyperparameters(asdict(self.settings))
         self.automatic_optimization = False
         # The SVMs are solved exactly. But DDP needs a parameter, and Lightning counts steps, by
@@ -108,8 +96,12 @@ class DetectorModule(pl.LightningModule):
         return torch.optim.SGD([self.placeholder], lr=0)
 
     def on_fit_start(self) -> None:
-        data, settings = self._data, self.settings
+        data = self._data
         data.round = self._round
+        if self._free and not self._detector:
+            needs = data_needs(data.data, self.settings)
+            self.settings = self.settings.changed(**{name: needs[name] for name in self._free})
+        settings = self.settings
         if self._detector:
             if self.detector.classes != data.data.classes:
                 raise BrgpuError(
@@ -128,7 +120,7 @@ class DetectorModule(pl.LightningModule):
         features = WordMaps.from_bundle(first.to(self.device))
         data.load(features, settings)
         measured = [
-            _measure(settings, *data.taught_boxes(c)) for c in range(len(data.data.classes))
+            measure_class(settings, *data.taught_boxes(c)) for c in range(len(data.data.classes))
         ]
         limits, edges = (torch.stack(part).to(self.device) for part in zip(*measured, strict=True))
         self._detector = Detector(
@@ -144,7 +136,7 @@ class DetectorModule(pl.LightningModule):
         return batch
 
     @torch.no_grad()
-    def training_step(self, batch: MiningBatch, _: int) -> None:
+    def training_step(self, batch: MiningBatch, step: int) -> None:
         if batch.truth:
             miner = Miner(self.detector.ranking, Pyramid(batch.maps, self.settings), batch.truth)
             generator = torch.Generator().manual_seed(self.settings.seed * 100_003 + batch.number)
@@ -156,7 +148,7 @@ class DetectorModule(pl.LightningModule):
             self._mined.append(
                 (batch.number, found, {c: (x.cpu(), y.cpu()) for c, (x, y) in leaves.items()})
             )
-        if batch.last:
+        if batch.last or step + 1 >= self.trainer.num_training_batches:  # a Trainer may set a limit
             self._solve()
             self.optimizers().step()  # type: ignore[union-attr]
 

@@ -82,7 +82,7 @@ class Settings:
 
     @classmethod
     def preset(cls, ranker: str = "anchor", *, paper: bool = False) -> "Settings":
-        """The tuned settings for a ranker or, with `paper`, the published ones."""
+        """The tuned settings or, with `paper`, the published features and rankers."""
         settings = cls(ranker=ranker)
         if paper:
             return settings.changed(**_PAPER, normalisation="l2" if ranker == "chi2" else "tf")
@@ -113,15 +113,14 @@ _PAPER: dict[str, Any] = {
     "task_map": "size",
     "geometric_splits": False,
     "min_size": 50.0,
-    "negative_c": math.inf,
-    "rounds": 10,
     "images_per_round": 300,
-    "class_images_per_round": 0,
-    "flips": False,
     "refine": False,
     "paper_protocol": True,
+    # What the paper leaves open, or where we depart from it; chosen on val.
     "leaf": 0.18,
     "c": 6.0,
-    "max_calls": 240,
-    "stop": -0.2,
+    "negative_c": 0.5,
+    "class_images_per_round": 150,
+    "positives": 800,
+    "max_calls": 200,
 }

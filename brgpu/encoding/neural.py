@@ -15,16 +15,18 @@ from torch import Tensor
 
 from brgpu.encoding.encoder import Encoder
 from brgpu.errors import BrgpuError
-from brgpu.features.pretrained import MODELS, fastest_dtype, fetch, load_network, quiet_transformers
+from brgpu.features.pretrained import (
+    MODELS,
+    NETWORKS,
+    fastest_dtype,
+    fetch,
+    load_network,
+    quiet_transformers,
+)
 from brgpu.images.decode import Size
 from brgpu.images.load import Source
 from brgpu.storage.bundle import Bundle
 
-_NETWORKS = {
-    "siglip": "SiglipVisionModel",
-    "dinov2": "Dinov2Model",
-    "dinov2_with_registers": "Dinov2WithRegistersModel",
-}
 _TOKENS = 64  # SigLIP reads its last position, so every text is padded to this length
 
 log = logging.getLogger("brgpu")
@@ -35,8 +37,6 @@ def _describe(folder: Path) -> dict[str, Any]:
     config, processor = (
         json.loads((folder / f"{n}.json").read_bytes()) for n in ("config", "preprocessor_config")
     )
-    if (family := config.get("model_type")) not in _NETWORKS:
-        raise BrgpuError(f"{folder} holds a {family} model; only SigLIP and DINOv2 are supported.")
     weights = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")):  # 64 samples tell checkpoints apart, at once
         with path.open("rb") as file:
@@ -44,7 +44,7 @@ def _describe(folder: Path) -> dict[str, Any]:
                 file.seek(path.stat().st_size * i // 64)
                 weights.update(file.read(2**14))
     return {
-        "family": family,
+        "family": config["model_type"],
         "dim": config.get("vision_config", config).get("hidden_size", 768),
         "side": (processor.get("crop_size") or processor["size"])["height"],
         "mean": processor["image_mean"],
@@ -88,7 +88,7 @@ class Pretrained(Encoder):
 
     @cached_property
     def _vision(self) -> Any:
-        kind = _NETWORKS[self.bundle.settings["family"]]
+        kind = NETWORKS[self.bundle.settings["family"]]
         return load_network(kind, self._folder, self.device, fastest_dtype(self.device))
 
     @cached_property

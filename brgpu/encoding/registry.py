@@ -1,6 +1,7 @@
 """Encoders by name."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import torch
@@ -46,7 +47,8 @@ def make_encoder(
     name = os.fspath(choice)
     if name not in _KINDS and os.path.isfile(name):
         return restore_encoder(Bundle.load(name, "encoder"), device)
-    if name not in _KINDS and "/" not in name and not os.path.isdir(name):
+    model_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.isdir(os.path.dirname(name))
+    if name not in _KINDS and not model_id and not os.path.isdir(name):
         raise BrgpuError(
             f"Unknown encoder '{name}'; give {', '.join(_KINDS)}, a model id or a saved encoder."
         )

@@ -17,6 +17,7 @@ _PUBLISHED = {
     "10.5 15.9 41.5 33.8 13.4 8.4 14.5 23.2 32.1 26.5",
 }
 _PUBLISHED_CALLS = 120
+_FIXED = "C and each search's budget of calls are those of the presets in docs/detecting.md."
 
 
 def run(study: Study) -> None:
@@ -26,8 +27,8 @@ def run(study: Study) -> None:
         (ranker, setting): trial(
             study, settings_for(study, ranker, setting == "paper's"), "trainval", "test", classes
         )
+        for setting in ("tuned", "paper's")
         for ranker in ("anchor", "chi2")
-        for setting in ("paper's", "tuned")
     }
     columns: dict[str, list[float | None]] = {}
     for (ranker, metric), published in _PUBLISHED.items():
@@ -46,7 +47,9 @@ def run(study: Study) -> None:
         for c in columns.values()
     ]
     rows = [*zip(classes, *columns.values(), strict=True), ("mean", *means)]
-    study.table("table-2", "Table 2: average precision", ["class", *columns], rows, note)
+    study.table(
+        "table-2", "Table 2: average precision", ["class", *columns], rows, f"{note} {_FIXED}"
+    )
     study.figure(
         "figure-14",
         bar_plot(
@@ -57,7 +60,7 @@ def run(study: Study) -> None:
         ),
     )
 
-    fields = "calls_to_detection", "calls_per_lane", "train_s", "detect_s"
+    fields = "calls_to_detection", "classes_reaching", "calls_per_lane", "train_s", "detect_s"
     study.table(
         "figure-15",
         "Figure 15: classifier calls",
@@ -65,12 +68,13 @@ def run(study: Study) -> None:
             "ranker",
             "setting",
             "to a detection, at precision = recall",
+            "classes that reach that point",
             "an image and class",
             "training, s",
             "detection, s",
         ],
         [
-            ("any", "published", _PUBLISHED_CALLS, None, None, None),
+            ("any", "published", _PUBLISHED_CALLS, None, None, None, None),
             *((*key, *(r[f] for f in fields)) for key, r in results.items()),
         ],
         f"{note} Calls are means over classes. Times include any features that were not cached "

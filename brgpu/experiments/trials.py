@@ -53,14 +53,16 @@ def summarise(found: list[Detections], data: Dataset, classes: list[str]) -> dic
     """AP by class, and the calls that detections took, down to where precision equals recall."""
     ranked = rank_detections(found, data, classes)
     after = torch.cat([f.found_after for f in found]).numpy()
-    calls = {name: after[r.rows[: r.positives]] for name, r in ranked.items() if len(r.rows)}
+    # Precision equals recall after as many detections as there are objects, if there are so many.
+    calls = [after[r.rows[: r.positives]] for r in ranked.values() if len(r.rows) >= r.positives]
     shown = "car" if "car" in ranked else next(iter(ranked))
     best = ranked[shown]
     return {
         "voc07": class_precisions(ranked, "voc07"),
         "voc10": class_precisions(ranked, "voc10"),
         "calls_per_lane": float(np.mean([f.calls for f in found])) / len(classes),
-        "calls_to_detection": float(np.mean([c.mean() for c in calls.values()] or [0])),
+        "calls_to_detection": float(np.mean([c.mean() for c in calls])) if calls else None,
+        "classes_reaching": len(calls),
         "scatter": [
             shown,
             *(

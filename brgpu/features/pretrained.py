@@ -13,9 +13,25 @@ import torch
 from brgpu.errors import BrgpuError
 
 MODELS = {"siglip": "google/siglip-base-patch16-224", "dinov2": "facebook/dinov2-small"}
+#: The `transformers` class of each family's image network.
+NETWORKS = {
+    "siglip": "SiglipVisionModel",
+    "dinov2": "Dinov2Model",
+    "dinov2_with_registers": "Dinov2WithRegistersModel",
+}
 _FILES = (".json", ".safetensors", ".model")  # never a pickle, and never code
 
 log = logging.getLogger("brgpu")
+
+
+def _family(folder: Path) -> str:
+    try:
+        family = json.loads((folder / "config.json").read_bytes())["model_type"]
+    except (OSError, ValueError, KeyError) as error:
+        raise BrgpuError(f"{folder} has no readable config.json.") from error
+    if family not in NETWORKS:
+        raise BrgpuError(f"{folder} holds a {family} model; only SigLIP and DINOv2 are supported.")
+    return str(family)
 
 
 def _complete(folder: Path) -> bool:
@@ -25,9 +41,11 @@ def _complete(folder: Path) -> bool:
         if index.exists()
         else ["model.safetensors"]
     )
-    return all(
+    if not all(
         (folder / name).exists() for name in ("config.json", "preprocessor_config.json", *weights)
-    )
+    ):
+        return False
+    return _family(folder) != "siglip" or (folder / "tokenizer_config.json").exists()
 
 
 def fetch(model: str, revision: str | None = None) -> Path:
@@ -35,7 +53,7 @@ def fetch(model: str, revision: str | None = None) -> Path:
     if os.path.isdir(model):
         if not _complete(Path(model)):
             raise BrgpuError(
-                f"{model} lacks config.json, preprocessor_config.json or safetensors weights."
+                f"{model} lacks its config, preprocessing, tokeniser or safetensors weights."
             )
         return Path(model).resolve()
     import huggingface_hub as hub
@@ -56,6 +74,9 @@ def fetch(model: str, revision: str | None = None) -> Path:
                     model, revision=revision, allow_patterns=[f"*{end}" for end in endings]
                 )
             )
+            _family(folder)  # another kind of model is refused before its weights are fetched
+    except BrgpuError:
+        raise
     except Exception as error:  # the hub's client and its HTTP library raise many kinds
         reason = str(error).strip().partition("\n")[0]
         raise BrgpuError(

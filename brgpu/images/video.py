@@ -51,7 +51,9 @@ def _opened(path: str) -> Iterator[tuple[Any, Any, float]]:
     try:
         with (
             open(path, "rb") as file,
-            av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container,
+            av.open(
+                file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="replace"
+            ) as container,
         ):
             cover = av.stream.Disposition.attached_pic
             streams = [s for s in container.streams.video if not s.disposition & cover]
@@ -62,16 +64,32 @@ def _opened(path: str) -> Iterator[tuple[Any, Any, float]]:
             check_size(streams[0].width * streams[0].height)
             streams[0].thread_type = "AUTO"
             yield container, streams[0], (container.start_time or 0) / av.time_base
-    except (av.FFmpegError, OSError, BrgpuError) as error:
+    except (av.FFmpegError, OSError, ValueError) as error:
         raise ImageError(path, getattr(error, "strerror", None) or str(error)) from error
 
 
-def _timed(container: Any, stream: Any, zero: float) -> Iterator[tuple[float, Any]]:
-    for number, frame in enumerate(container.decode(stream)):
-        time = (
-            number / float(stream.guessed_rate or 25) if frame.time is None else frame.time - zero
-        )
-        yield round(time, 6), frame
+def _timed(
+    container: Any, stream: Any, zero: float, faults: list[str]
+) -> Iterator[tuple[float, Any]]:
+    """Frames with their times, going on past damage, which is noted in `faults`."""
+    import av
+
+    last, period = None, 1 / float(stream.guessed_rate or 25)
+    try:
+        for packet in container.demux(stream):
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                faults.append(f"damaged at {last or 0:.1f} s")
+                continue
+            for frame in frames:
+                expected = 0.0 if last is None else last + period
+                time = expected if frame.time is None else frame.time - zero
+                if last is not None and time < last - 1:  # recordings joined end to end
+                    zero, time = zero + time - expected, expected
+                yield round(last := time, 6), frame
+    except av.FFmpegError:
+        faults.append(f"cut short at {last or 0:.1f} s")
 
 
 def _as_shown(frame: Any, stream: Any) -> Image.Image:
@@ -94,60 +112,59 @@ def _declared_end(container: Any, stream: Any, zero: float) -> float:
 def sample_frames(path: str) -> Iterator[Frame]:
     """One frame from each `SAMPLING_STEP` of each shot, holding only a few in memory.
 
-    A video that breaks off raises `ImageError` after its good part.
+    A damaged video raises `ImageError` after all that can be read of it.
     """
     with _opened(path) as (container, stream, zero):
         import av
 
         shrink = av.video.reformatter.VideoReformatter()
-        shot, held, seen, failure = None, None, None, None
+        shot, held, seen = None, None, None
         looked = window = 0.0
         motion: deque[float] = deque([0.0], maxlen=5)
-        try:
-            for time, frame in _timed(container, stream, zero):
-                cut = shot is None
-                if cut or time - looked >= _LOOK_EVERY:
-                    small = (
-                        shrink.reformat(frame, 32, 18, "rgb24", interpolation="AREA")
-                        .to_ndarray()
-                        .astype(np.int16)
-                    )
-                    if seen is not None:
-                        change = float(np.abs(small - seen).mean())
-                        cut = change > max(_CUT, _OVER_MOTION * float(np.median(motion)))
-                        motion.append(change)
-                    seen, looked = small, time
-                if shot is None or cut or time - window >= SAMPLING_STEP:
-                    if held and shot:
-                        yield Frame(_as_shown(held[1], stream), held[0], shot)
-                    shot, window = Shot(time, time) if cut or shot is None else shot, time
-                    held = time, frame
-                elif (
-                    looked == time and time - window <= SAMPLING_STEP / 2
-                ):  # known to be of this shot
-                    held = time, frame
-                shot.end = time + float((frame.duration or 0) * frame.time_base)
-        except av.FFmpegError as error:
-            failure = error.strerror
+        faults: list[str] = []
+        for time, frame in _timed(container, stream, zero, faults):
+            cut = shot is None
+            if cut or time - looked >= _LOOK_EVERY:
+                small = (
+                    shrink.reformat(frame, 32, 18, "rgb24", interpolation="AREA")
+                    .to_ndarray()
+                    .astype(np.int16)
+                )
+                if seen is not None:
+                    change = float(np.abs(small - seen).mean())
+                    cut = change > max(_CUT, _OVER_MOTION * float(np.median(motion)))
+                    motion.append(change)
+                seen, looked = small, time
+            if shot is None or cut or time - window >= SAMPLING_STEP:
+                if held and shot:
+                    yield Frame(_as_shown(held[1], stream), held[0], shot)
+                shot, window = Shot(time, time) if cut or shot is None else shot, time
+                held = time, frame
+            elif looked == time and time - window <= SAMPLING_STEP / 2:  # known to be of this shot
+                held = time, frame
+            shot.end = time + float((frame.duration or 0) * frame.time_base)
         if not (held and shot):
-            raise BrgpuError(failure or "no frames")
+            raise BrgpuError("no frames")
         yield Frame(_as_shown(held[1], stream), held[0], shot)
-        if failure or shot.end < _declared_end(container, stream, zero) - 1:
-            raise BrgpuError(f"cut short at {shot.end:.1f} s; the part before is kept")
+        if shot.end < _declared_end(container, stream, zero) - 1:
+            faults.append(f"cut short at {shot.end:.1f} s")
+        if faults:
+            raise BrgpuError(f"{faults[-1]}; what can be read is kept")
 
 
 def frame_at(path: str, time: float) -> Image.Image:
     """The frame that is on the screen at `time` seconds."""
-    with _opened(path) as (container, stream, zero):
-        for back in (0, 10, 1e9):  # some containers seek to a point after the key frame
-            container.seek(int((max(time - back, -1) + zero) / stream.time_base), stream=stream)
-            shown = None
-            for at, frame in _timed(container, stream, zero):
-                if at > time + 1e-4:
-                    break
-                shown = frame
+    # Seeking may land after the key frame, or go astray in joined recordings: then read through.
+    for back in (0, 10, None):
+        with _opened(path) as (container, stream, zero):
+            if back is not None:
+                container.seek(int((max(time - back, -1) + zero) / stream.time_base), stream=stream)
+            shown, shown_at = None, 0.0
+            for at, frame in _timed(container, stream, zero, []):
+                if at <= time + 1e-4:
+                    shown, shown_at = frame, at
                 if at > time - 1e-4:
                     break
-            if shown is not None:
+            if shown is not None and (back is None or shown_at > time - 1e-4):
                 return _as_shown(shown, stream)
-        raise BrgpuError(f"no frame at {time:.2f} s")
+    raise ImageError(path, f"no frame at {time:.2f} s")

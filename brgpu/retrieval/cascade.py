@@ -69,8 +69,7 @@ class Cascade:
 
     def __init__(self, store: Store, hidden: Tensor, device: torch.device) -> None:
         self.store, self.device, self._hidden = store, device, hidden.to(device)
-        for column in (store.coarse, store.fine, store.vectors.column):
-            column.move_to(device)
+        self._unmoved = [store.vectors.column, store.fine, store.coarse]
 
     @cached_property
     def _quantisers(self) -> Quantisers:
@@ -124,6 +123,8 @@ class Cascade:
         watched: int = WATCHED,
     ) -> tuple[Tensor, Tensor]:
         """The best k visible rows, of all or `among` these, and their exact scores."""
+        while self._unmoved:  # only now, so that opening an index reads nothing
+            self._unmoved.pop().move_to(self.device)
         score = partial(self.store.vectors.score, weights)
         coded = 0 if exact else len(self.store.coarse)
         if among is None:

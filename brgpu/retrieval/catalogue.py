@@ -6,8 +6,13 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from brgpu.errors import BrgpuError
 from brgpu.retrieval.shards import Extent
@@ -89,16 +94,24 @@ class Catalogue:
             for row in self._db.execute(f"SELECT * FROM files WHERE {condition}", values)
         )
 
-    def under(self, folder: str) -> Iterator[Record]:
-        """The records of this path and all below it."""
+    def _rows(self, condition: str, *values: object) -> Tensor:
+        query = f"SELECT first, count FROM files WHERE {condition}"
+        spans = np.fromiter(chain.from_iterable(self._db.execute(query, values)), np.int64)
+        first, count = torch.from_numpy(spans).view(-1, 2).unbind(1)
+        return (first - count.cumsum(0) + count).repeat_interleave(count) + torch.arange(
+            int(count.sum())
+        )
+
+    def under(self, folder: str) -> Tensor:
+        """The items of this path and all below it."""
         own = os.fsencode(folder)
         inside = os.path.join(own, b"")
-        return self._records("path = ? OR substr(path, 1, ?) = ?", own, len(inside), inside)
+        return self._rows("path = ? OR substr(path, 1, ?) = ?", own, len(inside), inside)
 
-    def containing(self, folders: str) -> Iterator[Record]:
-        """The records with these folder names, in a row, anywhere in their path."""
+    def containing(self, folders: str) -> Tensor:
+        """The items with these folder names, in a row, anywhere in their path."""
         inner = os.fsencode(os.path.join(folders, ""))
-        return self._records(
+        return self._rows(
             "instr(path, ?) = 1 OR instr(path, ?)", inner, os.fsencode(os.sep) + inner
         )
 
@@ -106,9 +119,9 @@ class Catalogue:
         """The records that can be found."""
         return self._records("NOT hidden")
 
-    def hidden(self) -> Iterator[Record]:
-        """The records of files that are gone or have changed."""
-        return self._records("hidden")
+    def hidden(self) -> Tensor:
+        """The items of files that are gone or have changed."""
+        return self._rows("hidden")
 
     def with_digest(self, digest: bytes) -> Iterator[Record]:
         """The records of files with this content."""

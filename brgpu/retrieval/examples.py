@@ -14,7 +14,7 @@ from brgpu.encoding.encoder import Encoder
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.batches import extract_stream
 from brgpu.images.load import as_list, expand, is_still_file
-from brgpu.images.walk import IMAGE_SUFFIXES
+from brgpu.images.walk import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from brgpu.progress import progress
 from brgpu.retrieval import catalogue
 from brgpu.retrieval.hits import Hit
@@ -26,11 +26,21 @@ from brgpu.storage.cache import Cache
 log = logging.getLogger("brgpu")
 
 
+def _is_like_a_path(text: str) -> bool:
+    media = os.path.splitext(text)[1].lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    folder, separator, _ = text.rpartition(os.sep)
+    return (
+        media
+        or text.startswith(("./", "../", "/", "~/"))
+        or bool(separator and os.path.isdir(folder))
+    )
+
+
 def check_text(text: object) -> None:
     """Refuse an empty text, and an example or its path in the place of words."""
     if text is None:
         return
-    if not isinstance(text, str) or os.path.splitext(text.strip())[1].lower() in IMAGE_SUFFIXES:
+    if not isinstance(text, str) or _is_like_a_path(text.strip()):
         named = f"'{text}'" if isinstance(text, str) else f"A {type(text).__name__}"
         raise BrgpuError(
             f"{named} is no text to search for; give examples as --like or positives=."

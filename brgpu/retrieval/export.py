@@ -11,7 +11,6 @@ from typing import Any
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.images.load import is_still_file, load_image
 from brgpu.images.walk import IGNORE_MARK
-from brgpu.pictures.save import save_picture
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike, refuse_existing, replacing
 
@@ -69,6 +68,5 @@ def copy_files(hits: Sequence[Any], target: PathLike) -> None:
             with replacing(folder / (stem + source.suffix), durable=False) as temporary:
                 shutil.copy2(source, temporary)
         else:
-            save_picture(
-                load_image(hit).to_pil(), folder / f"{stem}_{hit.time:.2f}s.jpg", force=True
-            )
+            with replacing(folder / f"{stem}_{hit.time:.2f}s.jpg", durable=False) as temporary:
+                load_image(hit).to_pil().save(temporary, "JPEG", quality=95)

@@ -101,7 +101,8 @@ class Index:
 
     def add(self, more: Any, *, names: Sequence[object] | None = None) -> Report:
         """Add folders or files or, to an index of vectors, an (n, D) batch."""
-        if all(map(is_path, [more] if isinstance(more, Tensor | np.ndarray) else as_list(more))):
+        more = more if isinstance(more, Tensor | np.ndarray) else as_list(more)
+        if isinstance(more, list) and all(map(is_path, more)):
             self.report = building.add_files(self.path, self.encoder, *building.find_files(more))
         elif self.encoder:
             raise BrgpuError(
@@ -291,14 +292,24 @@ class Index:
             hits[i] for i in fresh[learning.informative(x[fresh], scores[fresh], known, k)].tolist()
         )
 
-    def senses(self, query: Concept | str, count: int | None = None, *, k: int = 10) -> list[Sense]:
+    def senses(
+        self,
+        query: Concept | str,
+        count: int | None = None,
+        *,
+        k: int = 10,
+        pool: "Index | PathLike | None" = None,
+        **filters: Any,
+    ) -> list[Sense]:
         """A query's meanings, commonest first: clusters of its examples or its best hits."""
         concept = self.learn(query) if isinstance(query, str) else query
         if count is not None and count < 1:
             raise BrgpuError(f"The number of senses must be at least 1, not {count}.")
         x = concept.positives.to(self.device)
         if len(x) < 20:
-            x = self.vectors(self.search(concept, max(12, min(100, len(self) // 20))))
+            x = self.vectors(self.search(concept, max(12, min(100, len(self) // 20)), **filters))
+        if not len(x):
+            return []
         groups, found = find_senses(x, count), []
         for rows in groups:
             # Only the cores are trusted: the edge of a cluster may belong to another.
@@ -309,9 +320,9 @@ class Index:
                 replace(concept, positives=x[:0], by_mark=concept.by_mark[:0]).marked(
                     right, torch.cat([x[:0], *wrong])
                 ),
-                None,
+                pool,
             )
-            found.append(Sense(sense, self.search(sense, k)))
+            found.append(Sense(sense, self.search(sense, k, **filters)))
         return found
 
     def find_instance(
@@ -321,8 +332,8 @@ class Index:
 
         Hits whose `inliers` reach 15 come first, by that number; the others keep their order.
         """
-        concept = self.learn(positives=examples)
-        hits = self.search(concept, max(k, shortlist), **filters)
+        examples = as_list(examples)
+        hits = self.search(self.learn(positives=examples), max(k, shortlist), **filters)
         images = [self.snapshot().image_of(source) for source, _ in expand(examples)]
         counts = Verifier(images, self.device).count(hits[:shortlist])
         hits[:shortlist] = [replace(hit, inliers=n) for hit, n in zip(hits, counts, strict=False)]

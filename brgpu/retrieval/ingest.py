@@ -83,7 +83,7 @@ class Ingest:
     def _add(self, changed: list[tuple[File, Record | None]]) -> None:
         digests = in_background(lambda pair: content_digest(pair[0].path), changed)
         waiting: dict[bytes, File] = {}
-        twins: list[tuple[File, bytes]] = []
+        twins: dict[bytes, list[File]] = {}
         for (file, old), digest in zip(
             changed, progress(digests, "Reading", len(changed)), strict=True
         ):
@@ -94,7 +94,7 @@ class Ingest:
             elif old and old.digest == digest:
                 self._catalogue.put([replace(old, mtime=file.mtime_ns)])
             elif digest in waiting or next(self._catalogue.with_digest(digest), None):
-                twins.append((file, digest))
+                twins.setdefault(digest, []).append(file)
             else:
                 waiting[digest] = file
         videos = {digest: file for digest, file in waiting.items() if is_video(file.path)}
@@ -103,10 +103,10 @@ class Ingest:
         )
         for digest, file in progress(list(videos.items()), "Indexing videos"):
             self._add_video(file, digest)
-        for file, digest in twins:
+        for digest, files in twins.items():
             if digest in waiting and (reason := self.report.skipped.get(waiting[digest].path)):
-                self.report.skipped[file.path] = reason
-            self._reuse(file, digest)
+                self.report.skipped |= {file.path: reason for file in files}
+            self._reuse(files, digest)
 
     def _load(self, source: str | Frame) -> tuple[Photo, Tensor]:
         photo = load_image(
@@ -168,17 +168,19 @@ class Ingest:
             self._record(file, digest, first, [(at, shot.start, shot.end) for at, shot in moments])
             self._commit_if_due()
 
-    def _reuse(self, file: File, digest: bytes) -> None:
+    def _reuse(self, files: list[File], digest: bytes) -> None:
         """A file that moved or came back keeps its items; a copy gets copies of them."""
         records = list(self._catalogue.with_digest(digest))
-        if free := next((r for r in records if r.hidden or not os.path.exists(r.path)), None):
-            self._catalogue.put(
-                [replace(free, path=os.fsencode(file.path), mtime=file.mtime_ns, hidden=False)]
-            )
-            self.report.hidden = max(0, self.report.hidden - free.hidden)
-        elif records and not any(
-            os.path.realpath(r.path) == os.path.realpath(os.fsencode(file.path)) for r in records
-        ):
+        free = [r for r in reversed(records) if r.hidden or not os.path.exists(r.path)]
+        present = {os.path.realpath(r.path) for r in records if not r.hidden}
+        for file in files if records else ():
+            if os.path.realpath(path := os.fsencode(file.path)) in present:
+                continue  # indexed under another name of its folder
+            if free:
+                record = free.pop()
+                self._catalogue.put([replace(record, path=path, mtime=file.mtime_ns, hidden=False)])
+                self.report.hidden = max(0, self.report.hidden - record.hidden)
+                continue
             timings = [t for row in records[0].rows if (t := self._catalogue.timing(row))]
             self._record(file, digest, len(self.writer), timings)
             for rows in torch.tensor(records[0].rows).split(256):

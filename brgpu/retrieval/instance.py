@@ -24,7 +24,8 @@ class Verifier:
         from kornia.feature import SIFTFeature
 
         self._sift, self._device = SIFTFeature(_KEYPOINTS, device=device).eval(), device
-        self._examples = [self._describe(load_image(example, _FIT)) for example in examples]
+        photos = in_background(lambda example: load_image(example, _FIT), examples)
+        self._examples = [self._describe(photo) for photo in photos if isinstance(photo, Photo)]
 
     @torch.no_grad()
     def _describe(self, photo: Photo) -> tuple[Tensor, Tensor]:
@@ -51,5 +52,7 @@ class Verifier:
             in_background(lambda i: load_image(i, _FIT), images), "Verifying", len(images)
         ):
             found = None if isinstance(photo, ImageError) else self._describe(photo)
-            counts.append(max(self._inliers(e, found) for e in self._examples) if found else 0)
+            counts.append(
+                max((self._inliers(e, found) for e in self._examples if found), default=0)
+            )
         return counts

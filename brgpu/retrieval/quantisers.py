@@ -15,8 +15,9 @@ from brgpu.storage.bundle import Bundle
 
 COARSE_BYTES = 96  # the most that faiss's GPU index takes
 
-#: Smaller collections are searched exactly, which takes a few milliseconds (docs/performance.md).
-CASCADE_ITEMS, CASCADE_BYTES = 20_000, 2**25
+#: A collection gets codes from this many items and bytes of vectors or, if its vectors are wide,
+#: from these bytes alone. Until then an exact scan takes milliseconds.
+CASCADE_ITEMS, CASCADE_BYTES, WIDE_BYTES = 20_000, 2**25, 2**30
 
 _PARTS, _WIDTH = 2 * COARSE_BYTES, 8  # sub-quantisers of 4 bits, on up to 8 components each
 _WIDE = 4096  # dimensions; above this, a shortlist is re-ranked on PQ codes first
@@ -103,7 +104,8 @@ def _block(dim: int) -> int:
 def update_codes(writer: Writer, device: torch.device, *, force: bool = False) -> None:
     """Give every item its codes and commit, training the quantisers first if that is due."""
     count = len(writer)
-    large = count >= CASCADE_ITEMS and count * writer.vectors.column.width >= CASCADE_BYTES
+    size = count * writer.vectors.column.width
+    large = (count >= CASCADE_ITEMS and size >= CASCADE_BYTES) or size >= WIDE_BYTES
     if count > writer.trained_on and (force or (large and count >= _GROWTH * writer.trained_on)):
         quantisers = Quantisers.fit(writer, device)
         fine = 1 if quantisers.fine is None else len(quantisers.fine)

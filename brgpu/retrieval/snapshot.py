@@ -15,7 +15,7 @@ from brgpu.images.load import as_list
 from brgpu.progress import progress
 from brgpu.retrieval import catalogue
 from brgpu.retrieval.cascade import Cascade
-from brgpu.retrieval.catalogue import Catalogue, Record
+from brgpu.retrieval.catalogue import Catalogue
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.learning import pool_size
 from brgpu.retrieval.store import Store
@@ -26,16 +26,12 @@ _VIVID, _NEUTRAL = 26, 77
 _FIRST_NEUTRAL = colour_number("brown")
 
 
-def _rows(records: Iterable[Record]) -> Tensor:
-    return torch.tensor([row for record in records for row in record.rows], dtype=torch.long)
-
-
 class Snapshot:
     """One commit of an index, on a device."""
 
     def __init__(self, folder: Path, source: Catalogue, device: torch.device) -> None:
         self.store, self.device = Store(folder, source), device
-        hidden = _rows(source.hidden())
+        hidden = source.hidden()
         if len(hidden) and not 0 <= hidden.min() <= hidden.max() < len(self.store):
             raise BrgpuError(
                 f"The index {folder} is damaged: its catalogue lists items that it lacks."
@@ -43,6 +39,7 @@ class Snapshot:
         self.count = len(self.store) - len(hidden)
         self.cascade = Cascade(self.store, hidden, device)
         self._pools: dict[int, Pool] = {}
+        self._folders: tuple[tuple[str, ...], Tensor] = (), hidden  # the last filter, and its mask
 
     def pool(self, *, own: bool) -> Pool:
         """A random sample of the visible items, to learn against: for this index, or another."""
@@ -144,10 +141,10 @@ class Snapshot:
             return torch.zeros_like(passes).index_fill_(0, rows[rows < len(passes)].cpu(), True)
 
         with catalogue.transaction(self.store.folder) as source:
-            if folder is not None:
-                passes &= mask(
-                    torch.cat([_in_folder(source, os.fspath(f)) for f in as_list(folder)])
-                )
+            if folders := tuple(map(os.fspath, as_list(folder))):
+                if self._folders[0] != (key := (os.getcwd(), *folders)):
+                    self._folders = key, mask(torch.cat([_in_folder(source, f) for f in folders]))
+                passes &= self._folders[1]
             if media is not None:
                 if media not in ("photo", "image", "video"):
                     raise BrgpuError(f"Unknown media '{media}'; choose photo or video.")
@@ -169,10 +166,10 @@ class Snapshot:
 def _in_folder(source: Catalogue, folder: str) -> Tensor:
     """A folder is a path from here or, if that holds no item, part of any indexed path."""
     rows = torch.cat(
-        [_rows(source.under(name)) for name in {os.path.abspath(folder), os.path.realpath(folder)}]
+        [source.under(name) for name in {os.path.abspath(folder), os.path.realpath(folder)}]
     )
     if not len(rows) and not os.path.isabs(folder):
-        rows = _rows(source.containing(os.path.normpath(folder)))
+        rows = source.containing(os.path.normpath(folder))
     if not len(rows):
         raise BrgpuError(f"The index holds nothing from the folder {folder}.")
     return rows

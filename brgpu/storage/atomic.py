@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,3 +48,12 @@ def refuse_existing(path: PathLike, force: bool) -> None:
         raise BrgpuError(f"{path} is a folder; give a file name.")
     if os.path.lexists(path) and not force:
         raise BrgpuError(f"{path} exists; choose another name, or replace it with --force.")
+
+
+def require_writable(path: PathLike) -> None:
+    """Fail now, not after long work, if `path` cannot be written."""
+    folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise BrgpuError(f"Cannot write {path}: {error.strerror}.") from error

@@ -8,6 +8,7 @@ from PIL import Image
 
 import brgpu
 from brgpu.images.load import load_image
+from brgpu.pictures.save import save_picture
 from tests.helpers import voc_xml, write_voc
 
 BOX = (11, 21, 50, 60)
@@ -55,6 +56,18 @@ def test_boxes_are_clipped_or_dropped_and_counted(tmp_path, caplog):
     )
     assert data.boxes[0].tolist() == [[90, 70, 100, 80]]
     assert "clipped to the image: 1" in caplog.text and "no area: 2" in caplog.text
+
+
+@pytest.mark.parametrize("turn", range(2, 9))
+def test_an_unclear_frame_is_upright_with_a_notice_and_an_option(tmp_path, caplog, turn):
+    image, exif = Image.new("RGB", (100, 80)), Image.Exif()
+    image.paste("white", (10, 20, 50, 45))
+    exif[274] = turn
+    data = read(tmp_path, voc_xml([("a", (11, 21, 50, 45))]), image, exif=exif)
+    assert data.boxes[0].tolist() == [[10, 20, 50, 45]]
+    assert "taken as upright" in caplog.text
+    (box,) = brgpu.Dataset.open(tmp_path, frame="stored").boxes[0].tolist()
+    assert tuple(box) == load_image(tmp_path / "a.png").to_pil().getbbox()
 
 
 @pytest.mark.parametrize("turn", [5, 6, 7, 8])
@@ -105,6 +118,8 @@ def test_layouts_and_splits(tmp_path, scenes, unseen):
     assert val.labels == [unseen.labels[0], unseen.labels[2]]
     assert torch.equal(val.boxes[1], unseen.boxes[2])
     assert [len(brgpu.Dataset.open(folder, split)) for split in ("trainval", None)] == [42, 60]
+    (folder / "ImageSets/Main/trainval.txt").write_text("train0\nval0\n")
+    save_picture(Image.new("RGB", (9, 9)), folder / "Annotations/val0.jpg")
     assert [len(brgpu.Dataset.resolve(folder, None, training=flag)) for flag in (True, False)] == [
         40,
         2,

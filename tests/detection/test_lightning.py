@@ -16,7 +16,7 @@ import pytorch_lightning as pl
 import brgpu
 import brgpu.detection.data
 
-brgpu.detection.data.images_per_batch = lambda words: 16  # so that both ranks have work
+brgpu.detection.data.images_per_batch = lambda words: 22  # three batches, for two ranks
 folder, ranks = sys.argv[1], int(sys.argv[2])
 module = brgpu.DetectorModule(vocabulary=brgpu.Detector.load(f"{folder}/first").features)
 data = brgpu.DetectorDataModule(folder, split="train", val=folder, val_split="val")
@@ -82,3 +82,12 @@ def test_two_processes_learn_what_one_does(scenes, unseen, detector, tmp_path, m
     assert len(set(scores)) == 1
     for name in ("2-0", "2-1"):
         same(*(brgpu.Detector.load(folder / n, device="cpu") for n in (name, "1-0")))
+
+
+def test_a_trainers_limit_on_batches_still_trains(scenes, detector, monkeypatch):
+    monkeypatch.setattr("brgpu.detection.data.images_per_batch", lambda words: 8)
+    module = brgpu.DetectorModule(vocabulary=detector.features)
+    pl.Trainer(accelerator="cpu", fast_dev_run=True).fit(
+        module, datamodule=brgpu.DetectorDataModule(scenes)
+    )
+    assert module.detector.ranking.states

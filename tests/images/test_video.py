@@ -64,6 +64,29 @@ def test_a_video_cut_short_gives_its_good_part(tmp_path):
     assert 2 <= len(times) <= 4
 
 
+def test_a_damaged_packet_and_an_odd_tag_lose_nothing_else(tmp_path):
+    path, times = write_video(tmp_path / "a.mp4", [flat(99)] * 80), []
+    with av.open(path) as container:
+        start, size = [(packet.pos, packet.size) for packet in container.demux()][24]
+    content = bytearray((tmp_path / "a.mp4").read_bytes().replace(b"Lavf", b"caf\xe9"))
+    content[start : start + size] = bytes(size)
+    (tmp_path / "a.mp4").write_bytes(content)
+    with pytest.raises(ImageError, match="damaged at 2"):
+        times.extend(frame.time for frame in sample_frames(path))
+    assert times[-1] > 6
+
+
+def test_recordings_joined_end_to_end(tmp_path):
+    for name, grey in (("a.mts", 40), ("b.mts", 200)):
+        write_video(tmp_path / name, [flat(grey)] * 40)
+    (path := tmp_path / "both.mts").write_bytes(
+        b"".join((tmp_path / n).read_bytes() for n in ("a.mts", "b.mts"))
+    )
+    last = list(sample_frames(str(path)))[-1]
+    assert last.time > 6
+    assert level(frame_at(str(path), last.time)) == pytest.approx(200, abs=4)
+
+
 def test_sound_alone_garbage_and_playlists_are_refused(tmp_path):
     with av.open(str(tmp_path / "sound.mp4"), "w") as container:
         stream = container.add_stream("aac", rate=8000, layout="mono")

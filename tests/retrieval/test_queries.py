@@ -96,6 +96,7 @@ def test_the_smallest_collections(rows, tmp_path):
         ({"text": "cat"}, "cannot read words.*--like.*--web"),
         ({"text": "  "}, "empty"),
         ({"text": "typo.jpg"}, "no text to search for"),
+        ({"text": "./cat.jgp"}, "no text to search for"),
         ({"positives": "typo.jpg"}, "no file or folder typo.jpg"),
         ({"positives": [40]}, "no item 40"),
         ({"positives": [-1]}, "no item -1"),

@@ -26,7 +26,7 @@ from brgpu.retrieval.web.sources import WebSource
 
 ASKED, KEPT = 300, 200
 
-#: Seconds of silence from a host before a download is dropped. After two such, so is the host.
+#: Seconds of silence from a host before a download is dropped. After two in a row, its host is.
 PATIENCE = 4.0
 
 log = logging.getLogger("brgpu")
@@ -48,7 +48,8 @@ class _Downloads:
             with self._slots.setdefault(host, threading.Semaphore(self._source.per_host)):
                 if self._done.is_set() or self._strikes[host] >= 2:
                     return "slow host"
-                body = download(client, link)
+                body = download(client, link, self._done)
+                self._strikes[host] = 0
             path = Path(folder, str(threading.get_ident()))
             path.write_bytes(body)
             return hashlib.sha256(body).digest(), load_image(path, self._fit)

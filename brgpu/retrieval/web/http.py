@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from email.utils import parsedate_to_datetime
+from threading import Event
 from typing import Any
 from urllib.request import getproxies
 
@@ -28,7 +29,7 @@ class Busy(Refused):
     """The server asks for a longer wait than we make."""
 
     def __init__(self, seconds: float) -> None:
-        super().__init__("rate limited")
+        super().__init__(f"told to wait {seconds:.0f} s")
         self.seconds = seconds
 
 
@@ -39,7 +40,10 @@ def new_client(timeout: float) -> httpx.Client:
         "User-Agent": f"brgpu/{__version__} ({contact})".encode(),
         "Accept-Encoding": b"identity",
     }
-    return httpx.Client(headers=headers, timeout=timeout)  # type: ignore[arg-type]
+    try:
+        return httpx.Client(headers=headers, timeout=timeout)  # type: ignore[arg-type]
+    except (ImportError, ValueError) as error:
+        raise BrgpuError(f"Cannot use the proxy that the environment names: {error}") from error
 
 
 def is_public(address: str) -> bool:
@@ -68,7 +72,12 @@ def _wait(reply: httpx.Response) -> float:
 
 @contextmanager
 def patient(
-    client: httpx.Client, url: httpx.URL | str, *, retry: bool = True, **options: Any
+    client: httpx.Client,
+    url: httpx.URL | str,
+    *,
+    retry: bool = True,
+    stop: Event | None = None,
+    **options: Any,
 ) -> Iterator[httpx.Response]:
     """GET, waiting as told after a 429 or 503. The body is not read yet."""
     waited = 0.0
@@ -82,17 +91,20 @@ def patient(
         waited += (wait := max(0.0, _wait(reply)))
         if waited > MAX_WAIT or attempt == _ATTEMPTS:
             raise Busy(wait)
-        time.sleep(wait)
+        if stop is None:
+            time.sleep(wait)
+        elif stop.wait(wait):
+            raise Busy(wait)
 
 
-def read_body(reply: httpx.Response) -> bytes:
+def read_body(reply: httpx.Response, stop: Event | None = None) -> bytes:
     """The body, cut off at the limits."""
     deadline, body = time.monotonic() + MAX_SECONDS, bytearray()
     for chunk in reply.iter_bytes():
         body += chunk
         if len(body) > MAX_BYTES:
             raise Refused(f"over the limit of {MAX_BYTES / 1e6:g} MB")
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or (stop and stop.is_set()):
             raise httpx.ReadTimeout(f"over the limit of {MAX_SECONDS:g} s")
     return bytes(body)
 
@@ -105,25 +117,25 @@ def _public_address(url: httpx.URL) -> str:
     ]
     if not all(map(is_public, addresses)):
         raise Refused("private address")
-    return addresses[0]
+    return min(addresses, key=lambda address: ":" in address)  # IPv6 is more often broken
 
 
-def download(client: httpx.Client, link: str) -> bytes:
-    """Fetch a stranger's link, checking where it and each redirect lead."""
+def download(client: httpx.Client, link: str, stop: Event) -> bytes:
+    """Fetch a stranger's link, checking where it and each redirect lead, until told to `stop`."""
     url = httpx.URL(link)
     for _ in range(_REDIRECTS + 1):
         address = _public_address(url)
         # Connect to the address that was checked, in case the name then points elsewhere.
         target = url if getproxies().keys() & {url.scheme, "all"} else url.copy_with(host=address)
-        named = {
+        named: dict[str, Any] = {
             "headers": {"Host": url.netloc.decode()},
             "extensions": {"sni_hostname": url.raw_host.decode()},
         }
-        with patient(client, target, retry=True, **named) as reply:
+        with patient(client, target, stop=stop, **named) as reply:
             if reply.has_redirect_location:
                 url = url.join(reply.headers["Location"])
             elif reply.status_code == 200:
-                return read_body(reply)
+                return read_body(reply, stop)
             else:
                 raise Refused("dead link")
     raise Refused("too many redirects")
