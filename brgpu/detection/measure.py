@@ -14,13 +14,17 @@ from brgpu.detection.partition import make_space
 from brgpu.detection.settings import Settings
 from brgpu.detection.words import SIDE, STEP
 
+_FEW_CLASSES = 5
 _OBJECTS_PER_BUDGET = 3  # of one class in one image: what the preset's calls are enough to find
 
 log = logging.getLogger("brgpu")
 
 
 def data_needs(data: Dataset, settings: Settings) -> dict[str, Any]:
-    """The `min_size` and `max_calls` for the class with the smallest objects, and the most."""
+    """Settings for the class with the smallest objects, and for that with the most.
+
+    Time grows with the number of classes, so a few can each afford more search and more mining.
+    """
     sides, crowds = defaultdict(list), defaultdict(list)
     for entry in data.entries:
         short = (
@@ -41,9 +45,12 @@ def data_needs(data: Dataset, settings: Settings) -> dict[str, Any]:
             lost,
             100 * least / 3 / SIDE,
         )
+    few = len(sides) <= _FEW_CLASSES
+    calls = settings.max_calls * (3 if few else 1) * max(1, most / _OBJECTS_PER_BUDGET)
     return {
         "min_size": least,
-        "max_calls": round(settings.max_calls * max(1, most / _OBJECTS_PER_BUDGET)),
+        "max_calls": round(calls),
+        "images_per_round": settings.images_per_round * (2 if few else 1),
     }
 
 

@@ -57,9 +57,7 @@ class DetectorModule(pl.LightningModule):
             options |= {"words": len(vocabulary.words), "root_sift": vocabulary.root}
         name = ranker if isinstance(ranker, str) else "custom"
         self.settings = Settings.preset(name, paper=paper).changed(**options)
-        self._free = (
-            [] if paper else [name for name in ("min_size", "max_calls") if name not in options]
-        )
+        self._given = set(vars(self.settings) if paper else options)
         self.save_hyperparameters(asdict(self.settings))
         self.automatic_optimization = False
         # The SVMs are solved exactly. But DDP needs a parameter, and Lightning counts steps, by
@@ -98,9 +96,11 @@ class DetectorModule(pl.LightningModule):
     def on_fit_start(self) -> None:
         data = self._data
         data.round = self._round
-        if self._free and not self._detector:
+        if not self._detector:
             needs = data_needs(data.data, self.settings)
-            self.settings = self.settings.changed(**{name: needs[name] for name in self._free})
+            self.settings = self.settings.changed(
+                **{k: needs[k] for k in needs.keys() - self._given}
+            )
         settings = self.settings
         if self._detector:
             if self.detector.classes != data.data.classes:

@@ -60,7 +60,7 @@ def _first_guess(words: Tensor, examples: Tensor, pool: Pool) -> Tensor:
     guess = _standard(words.sum(0), pool)
     if n := len(examples):
         seen = _standard(pool.whiten(examples.mean(0), 0.02 + 0.1 / n), pool)
-        guess = _standard(guess + 0.2 * n**0.5 * seen, pool)
+        guess = _standard(guess + 0.08 * n**0.9 * seen, pool)
     return guess
 
 

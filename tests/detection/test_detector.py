@@ -198,5 +198,5 @@ def test_small_and_many_objects_widen_the_search(train, scenes):
     boxes = [[(30 * i, 50, 30 * i + 16, 70) for i in range(9)]] * 2
     data = brgpu.Dataset(scenes.images[:2], boxes, [["cat"] * 9] * 2)
     settings, usual = train(data, rounds=0).settings, Settings()
-    assert (settings.min_size, settings.max_calls) == (14, 3 * usual.max_calls)
+    assert (settings.min_size, settings.max_calls) == (14, 9 * usual.max_calls)
     assert train(data, rounds=0, max_calls=40).settings.max_calls == 40
