@@ -21,10 +21,15 @@ def expected(folder):
 
 
 def test_an_index_of_files_and_a_concept(folder, expected):
-    index, concept = brgpu.Index.open(folder / "photos.brgpu"), brgpu.Concept.load(folder / "one.concept")
+    index, concept = (
+        brgpu.Index.open(folder / "photos.brgpu"),
+        brgpu.Concept.load(folder / "one.concept"),
+    )
     hits = index.search(concept)
     assert [[h.id, Path(h).name, h.time] for h in hits] == [row[:3] for row in expected["photos"]]
-    assert [h.score for h in hits] == pytest.approx([row[3] for row in expected["photos"]], abs=1e-3)
+    assert [h.score for h in hits] == pytest.approx(
+        [row[3] for row in expected["photos"]], abs=1e-3
+    )
     assert len(index.refine(concept, right=folder / "astronaut.jpg").positives) == 3
     assert index.add(folder / "astronaut.jpg").added == 1
 
@@ -37,5 +42,7 @@ def test_a_compressed_index_of_vectors(folder, expected):
 
 
 def test_a_detector(folder, expected):
-    (found,) = brgpu.Detector.load(folder / "astronaut.brdet").detect(folder / "astronaut.jpg", threshold=-9)
+    (found,) = brgpu.Detector.load(folder / "astronaut.brdet").detect(
+        folder / "astronaut.jpg", threshold=-9
+    )
     assert found.boxes[0].tolist() == pytest.approx(expected["box"], abs=3)
