@@ -44,7 +44,7 @@ def demo(
         print_row(f"Searched for cats: {right} of the top 10 hold one. See {out / 'search.jpg'}")
 
         print_row("Training a detector on 80 other scenes.")
-        detector = brgpu.Detector.train(known, device=device, words=100, rounds=3)
+        detector = brgpu.Detector.train(known, device=device, words=100, rounds=3, max_calls=112)
         pictures = [found.draw() for found in detector.detect(unseen.images[:8])]
         save_drawing(contact_sheet(pictures, [""] * 8, side=300, columns=4), out / "detect.jpg")
         print_row(

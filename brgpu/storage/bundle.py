@@ -90,7 +90,8 @@ class Bundle:
             raise BrgpuError(f"{path} {what}.")
         with safe_open(path, "pt") as file:
             header = file.metadata()
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies are aligned, so sums round as before saving, and outlive the file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         try:
             version, bundle = int(header["version"]), cls(json.loads(header["settings"]), tensors)
         except (KeyError, ValueError) as error:

@@ -80,7 +80,8 @@ def test_index_search_and_feedback(run, work, scenes, tmp_path):
         3,
         "--json",
     )
-    assert hits[1]["id"] not in [hit["id"] for hit in again]
+    assert all(hit["score"] < -0.99 for hit in again if hit["id"] == hits[1]["id"])
+    assert again[0]["id"] == hits[0]["id"]
     assert run(*query, "--senses").startswith("sense 1\t")
     assert len(run(*query, "--suggest", "--exact", "--fold").splitlines()) == 3
     assert run("info", index, "--json")["items"] == 40

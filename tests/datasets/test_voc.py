@@ -124,7 +124,7 @@ def test_layouts_and_splits(tmp_path, scenes, unseen):
         40,
         2,
     ]
-    with pytest.raises(brgpu.BrgpuError, match="no split 'test'; it has train, val"):
+    with pytest.raises(brgpu.BrgpuError, match="no split 'test'; it has train, trainval, val"):
         brgpu.Dataset.open(folder, "test")
     (folder / "JPEGImages/val2.jpg").unlink()
     with pytest.raises(brgpu.BrgpuError, match=r"val2\.xml: there is no image"):
