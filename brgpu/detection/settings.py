@@ -86,13 +86,7 @@ class Settings:
         settings = cls(ranker=ranker)
         if paper:
             return settings.changed(**_PAPER, normalisation="l2" if ranker == "chi2" else "tf")
-        return (
-            settings.changed(
-                normalisation="density", c=5.0, sharpness=2.0, stop=0.0, rounds=4, positives=800
-            )
-            if ranker == "chi2"
-            else settings
-        )
+        return settings.changed(**_CHI2) if ranker == "chi2" else settings
 
     @property
     def partition(self) -> Partition:
@@ -104,6 +98,19 @@ class Settings:
         """When a search stops."""
         return Limits(self.max_calls, self.stop, self.overlap, self.penalty, self.width)
 
+
+# Its time and memory grow with words times support vectors: at 256 words, VOC's 20 classes do not
+# fit in 24 GB.
+_CHI2: dict[str, Any] = {
+    "words": 100,
+    "root_sift": False,
+    "normalisation": "density",
+    "c": 5.0,
+    "sharpness": 2.0,
+    "rounds": 5,
+    "positives": 800,
+    "stop": 0.0,
+}
 
 _PAPER: dict[str, Any] = {
     "words": 100,

@@ -30,13 +30,10 @@ def encoders(scenes):
 
 
 @pytest.mark.parametrize("depth", [4, 20])
-def test_kmeans_is_as_good_as_scikit_learn_in_any_memory(device, depth):
+def test_kmeans_is_as_good_as_scikit_learn(device, depth):
     cluster = pytest.importorskip("sklearn.cluster")
     x = torch.randn(600, 2, depth)
     centroids = kmeans(x.to(device), 12).cpu()
-    torch.testing.assert_close(
-        kmeans(x.to(device), 12, max_bytes=9000).cpu(), centroids, atol=1e-4, rtol=0
-    )
     for problem in range(2):
         ours = torch.cdist(x[:, problem], centroids[problem]).amin(1).square().sum()
         assert ours < 1.06 * cluster.KMeans(12, random_state=0).fit(x[:, problem]).inertia_

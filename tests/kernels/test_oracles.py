@@ -8,6 +8,7 @@ import brgpu
 from brgpu.kernels import box_histograms as boxes
 from brgpu.kernels.blur import blur
 from brgpu.kernels.chi2 import chi2_distance, chi2_pack, chi2_score
+from brgpu.kernels.cluster_sums import cluster_sums
 from brgpu.kernels.inner import inner, symmetric
 from brgpu.kernels.mixture_sums import mixture_sums
 from brgpu.kernels.nearest_word import nearest_word
@@ -119,6 +120,14 @@ def test_row_dot_and_its_checksum(device, dim, scale):
         row_dot(packed, weights.to(device), rows.to(device), 100).isnan().cpu(), broken
     )
     assert unpack_rows(packed, numbers, dim)[:, 0].isnan().nonzero().tolist() == [[3], [7]]
+
+
+def test_cluster_sums(device):
+    x, nearest = torch.randn(30, 9, 3), torch.randint(4, (30, 9), dtype=torch.uint8)
+    expected = np.zeros((9, 5, 4))
+    for n, m in np.ndindex(30, 9):
+        expected[m, nearest[n, m]] += [*x[n, m], 1]
+    close(cluster_sums(x.to(device), nearest.to(device), 5), expected, 1e-5)
 
 
 def plain_filter(plane, taps):
