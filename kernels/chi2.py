@@ -33,9 +33,14 @@ def _list_bins(x: Any, scale: float, places: Any, inverses: Any, counts: Any) ->
         for block in range(len(counts)):
             place, inverse, count = places[block, n], inverses[block, n], 0
             row = x[n, block * _BINS : (block + 1) * _BINS]
-            for k in range(len(row)):
-                place[count], inverse[count] = k * LANES, row[k]
+            for k in range(len(row)):  # in vectors, which is all that a full block needs
+                place[k], inverse[k] = k * LANES, row[k]
                 count += row[k] > 0
+            if count < len(row):
+                count = 0
+                for k in range(len(row)):
+                    place[count], inverse[count] = k * LANES, row[k]
+                    count += row[k] > 0
             while count % 4:
                 place[count], inverse[count] = 0, 0
                 count += 1

@@ -65,6 +65,12 @@ def host_empty(*shape: int, dtype: Any) -> Tensor:
     return torch.from_numpy(np.empty(shape, dtype))
 
 
+def large_empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A float32 tensor that is quick to fill for the first time."""
+    on_host = device.type == "cpu"
+    return host_empty(*shape, dtype=np.float32) if on_host else torch.empty(shape, device=device)
+
+
 def custom_op(name: str, *, cpu: F, cuda: Callable[..., Tensor], fake: Callable[..., Tensor]) -> F:
     """Register `torch.ops.brgpu.<name>`, with the signature of `cpu`.
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from brgpu.errors import BrgpuError
 from brgpu.kernels.blur import blur
-from brgpu.kernels.runtime import scratch_bytes
+from brgpu.kernels.runtime import large_empty, scratch_bytes
 from brgpu.kernels.sift_pool import grid_length, sift_pool
 
 
@@ -99,4 +99,7 @@ class DenseSIFT(nn.Module):
                 for s in self.sizes
             ]
         )
-        return torch.cat(grids, 1), frames[:, [1, 0, 2]].to(images.device)
+        shape = len(images), len(frames), grids[0].shape[2]
+        return torch.cat(grids, 1, out=large_empty(shape, images.device)), frames[:, [1, 0, 2]].to(
+            images.device
+        )
