@@ -198,9 +198,9 @@ class Detector:
         )
         found = []
         for n, box, score, label, after in zip(calls, *columns, strict=True):
-            keep = _distinct(
-                box, label, self.settings.overlap if self.settings.penalty == torch.inf else 1
-            )
+            first = _distinct(box, label, self.settings.overlap)
+            score = score.where(first, score - self.settings.penalty)
+            keep = score.argsort(descending=True, stable=True)[: int(score.isfinite().sum())]
             found.append(
                 Detections(
                     box[keep],
