@@ -14,7 +14,7 @@ _HOMES = {
     "Crop": "images.load",
     "Dataset": "datasets.dataset",
     "DenseSIFT": "features.sift",
-    "Detections": "detection.detector",
+    "Detections": "detection.results",
     "Detector": "detection.detector",
     "DetectorDataModule": "detection.data",
     "DetectorModule": "detection.module",
@@ -28,9 +28,9 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from brgpu.datasets.dataset import Dataset as Dataset
     from brgpu.detection.data import DetectorDataModule as DetectorDataModule
-    from brgpu.detection.detector import Detections as Detections
     from brgpu.detection.detector import Detector as Detector
     from brgpu.detection.module import DetectorModule as DetectorModule
+    from brgpu.detection.results import Detections as Detections
     from brgpu.errors import BrgpuError as BrgpuError
     from brgpu.features.sift import DenseSIFT as DenseSIFT
     from brgpu.images.load import Crop as Crop

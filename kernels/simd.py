@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import intp, njit, types, uint64
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
@@ -21,6 +21,9 @@ _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
 #: 32-bit lanes in four registers: four such sums and their operands fill an AVX-512 core.
 LANES = 64 if "+avx512f" in _FEATURES else 16
+
+#: Whether the CPU multiplies both bytes and bfloat16s in 512-bit registers.
+NARROW_PRODUCTS = {"+avx512vnni", "+avx512bf16"} <= _FEATURES
 
 _I32 = ir.IntType(32)
 
@@ -164,16 +167,22 @@ def total(_: Any, a: Any) -> Any:
     return a.dtype(a), emit
 
 
+def _by_register(builder: Any, build: Callable[..., Any], native: int, *vectors: Any) -> Any:
+    """`build` on each `native` lanes of the vectors."""
+    if (lanes := vectors[0].type.count) <= native:
+        return build(builder, *vectors)
+    low, high = (
+        _by_register(builder, build, native, *(_shuffle(builder, v, v, half) for v in vectors))
+        for half in (range(lanes // 2), range(lanes // 2, lanes))
+    )
+    return _shuffle(builder, low, high, range(lanes))
+
+
 def _dot_bytes(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     lanes = sums.type.count
     native = 16 if "+avx512vnni" in _FEATURES else 8 if "+avx2" in _FEATURES else lanes
     if lanes > native:
-        halves = range(lanes // 2), range(lanes // 2, lanes)
-        low, high = (
-            _dot_bytes(builder, *(_shuffle(builder, v, v, half) for v in (sums, a, b)))
-            for half in halves
-        )
-        return _shuffle(builder, low, high, range(lanes))
+        return _by_register(builder, _dot_bytes, native, sums, a, b)
     if "+avx512vnni" in _FEATURES:
         return _call(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, a, b)
     a, b = (builder.bitcast(v, ir.VectorType(ir.IntType(8), 4 * lanes)) for v in (a, b))
@@ -238,3 +247,110 @@ def look_up(_: Any, codes: Any, offset: Any, tables: Any, count: Any) -> Any:
         return builder.fadd(builder.fadd(*terms[:2]), builder.fadd(*terms[2:4]))
 
     return tables.dtype(codes, types.intp, tables, count), emit
+
+
+@intrinsic
+def as_float(_: Any, a: Any) -> Any:
+    """An int32 vector's values as float32."""
+    floats = Vector(types.float32, a.lanes)
+    return floats(a), lambda c, b, _, args: b.sitofp(args[0], c.get_value_type(floats))
+
+
+@intrinsic
+def exp2(_: Any, a: Any) -> Any:
+    """2 ** a, to 1e-4 of it, with `a` held within 100 of zero."""
+
+    def build(builder: Any, x: Any) -> Any:
+        def each(value: float) -> Any:
+            return x.type([value] * a.lanes)
+
+        for order, limit in ((">", each(-100.0)), ("<", each(100.0))):
+            x = builder.select(builder.fcmp_ordered(order, x, limit), x, limit)
+        whole = _call(builder, f"llvm.rint.v{a.lanes}f32", x.type, x)
+        part = builder.fsub(x, whole)
+        power = each(0.05517167)  # a minimax cubic on [-0.5, 0.5]
+        for term in (0.24261112, 0.69326099, 0.99992807):
+            power = _call(builder, f"llvm.fmuladd.v{a.lanes}f32", x.type, power, part, each(term))
+        bits = ir.VectorType(_I32, a.lanes)
+        exponent = builder.shl(builder.fptosi(whole, bits), bits([23] * a.lanes))
+        return builder.bitcast(builder.add(builder.bitcast(power, bits), exponent), x.type)
+
+    return _lanewise(build, (a,))
+
+
+@intrinsic
+def pair_halves(_: Any, a: Any, b: Any) -> Any:
+    """Two float32 vectors rounded to bfloat16, lane by lane in the halves of int32s."""
+    pairs = Vector(types.int32, a.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        bits = context.get_value_type(pairs)
+        low, high = (builder.add(builder.bitcast(v, bits), bits([2**15] * a.lanes)) for v in args)
+        high = builder.and_(high, bits([-(2**16)] * a.lanes))
+        return builder.or_(high, builder.lshr(low, bits([16] * a.lanes)))
+
+    return pairs(a, b), emit
+
+
+def _dot_halves(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return _by_register(builder, _dot_halves_16, 16, sums, a, b)
+
+
+def _dot_halves_16(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    halves = (builder.bitcast(v, ir.VectorType(_BFloat(), 32)) for v in (a, b))
+    return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *halves)
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash("bfloat")
+
+
+@intrinsic
+def _dot(_: Any, sums: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        build = _dot_bytes if sums.dtype == types.int32 else _dot_halves
+        return build(builder, args[0], _as_vector(context, builder, args[1], a, b), args[2])
+
+    return sums(sums, a, b), emit
+
+
+@njit(inline="always")
+def six_rows(zero: Any, rows: Any, row: int, start: int, stop: int, panel: Any, out: Any) -> None:
+    """out (6, 64) = rows[row : row + 6, start:stop] @ panel[start:stop]; needs `NARROW_PRODUCTS`.
+
+    Both hold int32s. If `zero` is an int32 they are four bytes each, unsigned in `rows`; if it is a
+    float32, two bfloat16s. The sums fill 24 of the 32 registers.
+    """
+    s0 = s1 = s2 = s3 = s4 = s5 = full(zero, 64)
+    r0, r1, r2 = rows[row], rows[row + 1], rows[row + 2]
+    r3, r4, r5 = rows[row + 3], rows[row + 4], rows[row + 5]
+    for k in range(uint64(start), uint64(stop)):
+        v = load(panel, intp(k) * 64, 64)
+        s0, s1, s2 = _dot(s0, r0[k], v), _dot(s1, r1[k], v), _dot(s2, r2[k], v)
+        s3, s4, s5 = _dot(s3, r3[k], v), _dot(s4, r4[k], v), _dot(s5, r5[k], v)
+    store(out, 0, s0)
+    store(out, 64, s1)
+    store(out, 128, s2)
+    store(out, 192, s3)
+    store(out, 256, s4)
+    store(out, 320, s5)
+
+
+@intrinsic(prefer_literal=True)
+def extreme(_: Any, a: Any, greatest: Any) -> Any:
+    """The least of a float32 vector's lanes or, if `greatest` (a constant), the greatest."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.{'fmax' if greatest.literal_value else 'fmin'}.v{a.lanes}f32"
+        result = _call(builder, name, ir.FloatType(), args[0])
+        result.fastmath.add("nnan")
+        return result
+
+    return a.dtype(a, greatest), emit

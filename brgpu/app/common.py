@@ -1,16 +1,40 @@
 """Options and output that the commands share."""
 
 import json
+import os
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+
+import brgpu
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Force = Annotated[bool, Option("--force", help="Replace earlier output.")]
 DeviceName = Annotated[
     str | None, Option("--device", help="cpu, cuda or cuda:N; by default CUDA if there is one.")
 ]
+
+
+DeviceNames = Annotated[
+    str | None, Option("--device", help="cpu, cuda, cuda:N, or several cards, as cuda:0,cuda:1.")
+]
+
+
+def open_index(path: Path, devices: str | None) -> "brgpu.Index":
+    """An index on the devices that `DeviceNames` lists."""
+    return brgpu.Index.open(path, device=[*devices.split(",")] if devices else None)
+
+
+def under_torchrun() -> bool:
+    """Whether this process is one of several that share the command's work."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def speaks() -> bool:
+    """Whether this process gives the command's output."""
+    return not under_torchrun() or os.environ.get("RANK") == "0"
 
 
 def printable(text: object) -> str:

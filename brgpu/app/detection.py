@@ -1,17 +1,16 @@
 """`brgpu train`, `brgpu detect` and `brgpu evaluate`."""
 
 import math
-from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
 import brgpu
-from brgpu.app.common import DeviceName, Force, Json, print_json, print_row
+from brgpu.app.common import DeviceName, Force, Json, print_json, print_row, speaks, under_torchrun
 
 Model = Annotated[Path, Argument(help="A saved detector.")]
-Data = Annotated[Path, Argument(help="A VOC folder.")]
+Data = Annotated[Path, Argument(help="A VOC folder, a COCO JSON file or a YOLO data.yaml.")]
 Frame = Annotated[
     str | None,
     Option(help="upright or stored: where boxes are on photos that EXIF turns, if unclear."),
@@ -51,8 +50,19 @@ def train(
         ),
     ] = None,
     classes: Annotated[str | None, Option(help="Comma-separated; by default all.")] = None,
-    features: Annotated[str, Option(help="sift.")] = "sift",
-    ranker: Annotated[str, Option(help="anchor, chi2, gaussian or linear.")] = "anchor",
+    features: Annotated[str | None, Option(help="dinov2 (the default) or sift.")] = None,
+    ranker: Annotated[
+        str | None,
+        Option(
+            help="neural (the default), or an SVM, on sift by default: anchor, chi2, gaussian or linear."
+        ),
+    ] = None,
+    background: Annotated[
+        list[Path] | None, Option(help="Unlabelled photos, mostly without the classes.")
+    ] = None,
+    from_scratch: Annotated[
+        bool, Option("--from-scratch", help="Do not start from the shipped ranker.")
+    ] = False,
     paper: Annotated[
         bool, Option("--paper", help="Use the paper's settings, not the tuned ones.")
     ] = False,
@@ -68,11 +78,8 @@ def train(
     refuse_existing(out, force)
     check_replaceable(out, "detector")
     require_writable(out)
-    options: dict[str, Any] = {
-        "features": features,
-        "ranker": ranker,
-        "paper": paper,
-    } | parse_settings(assignments)
+    chosen = {"features": features, "ranker": ranker, "paper": paper, "from_scratch": from_scratch}
+    options: dict[str, Any] = {k: v for k, v in chosen.items() if v} | parse_settings(assignments)
     data = brgpu.Dataset.resolve(dataset, split, training=True, frame=frame)
     data = (
         data.only([name.strip() for name in classes.split(",") if name.strip()])
@@ -84,31 +91,18 @@ def train(
         + ", ".join(f"{name} {n}" for name, n in data.counts().items())
     )
     brgpu.Detector.train(
-        data, classes=data.classes if classes else None, device=device, **options
+        data,
+        classes=data.classes if classes else None,
+        background=background,
+        device=device,
+        **options,
     ).save(out)
     print_row(f"Saved {out}.")
 
 
-class _Gallery:
-    """A folder of drawn pictures, named after their photos."""
-
-    def __init__(self, folder: Path, force: bool) -> None:
-        self._folder, self._force = folder, force
-        self._used: set[str] = set()
-
-    def add(self, found: "brgpu.Detections") -> None:
-        from brgpu.pictures.save import save_drawing
-
-        stem = Path(found.path or "image").stem
-        names = (f"{stem}-{n}.jpg" if n > 1 else f"{stem}.jpg" for n in count(1))
-        target = self._folder / next(name for name in names if name.lower() not in self._used)
-        self._used.add(target.name.lower())
-        save_drawing(found.draw(), target, force=self._force)
-
-
 def detect(
     model: Model,
-    paths: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    paths: Annotated[list[Path], Argument(help="Images, videos, or folders of them.")],
     threshold: Annotated[
         float | None, Option(help="The least score; by default the detector's own.")
     ] = None,
@@ -118,58 +112,79 @@ def detect(
     draw: Annotated[
         Path | None, Option(help="Save pictures with the boxes in this folder.")
     ] = None,
+    export: Annotated[
+        Literal["coco", "voc", "yolo"] | None, Option(help="Save the boxes in this format.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="The folder for --export.")] = None,
     assignments: Assignments = None,
     force: Force = False,
     device: DeviceName = None,
     as_json: Json = False,
 ) -> None:
-    """Find objects. Prints path, class, score, x0, y0, x1 and y1."""
+    """Find objects. Prints path, class, score, x0, y0, x1, y1 and, in a video, time."""
     if every and threshold is not None:
         raise BadParameter("Give --threshold or --all, not both.")
+    if (export is None) != (out is None):
+        raise BadParameter("Give --export and --out together.")
+    from brgpu.datasets.export import check_target
+    from brgpu.pictures.save import save_drawing
+    from brgpu.storage.names import Names
+
+    if export and out:
+        check_target(out, export, force)
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
-    gallery, rows = _Gallery(draw, force) if draw else None, []
-    for found in detector.stream(paths, threshold=-math.inf if every else threshold):
-        if gallery:
-            gallery.add(found)
-        boxes, scores = found.boxes.tolist(), found.scores.tolist()
-        if as_json:
-            rows.append(
-                {
-                    "path": found.path,
-                    "boxes": boxes,
-                    "scores": scores,
-                    "labels": found.labels,
-                    "calls": found.calls,
-                }
-            )
-            continue
-        for label, score, box in zip(found.labels, scores, boxes, strict=True):
-            print_row(found.path, label, f"{score:.3f}", *(f"{v:.1f}" for v in box))
-    if as_json:
-        print_json(rows)
+    names, kept = Names(), []
+    for found in detector.stream(
+        paths, threshold=-math.inf if every else threshold, distributed=under_torchrun()
+    ):
+        if draw:
+            save_drawing(found.draw(), draw / f"{names.of(found.image)}.jpg", force=force)
+        if as_json or export:
+            kept.append(found)
+        when = [] if found.time is None else [f"{found.time:.3f}"]
+        for i, box in enumerate([] if as_json else found.boxes.tolist()):
+            cells = found.labels[i], f"{found.scores[i]:.3f}", *(f"{v:.1f}" for v in box)
+            print_row(found.path, *cells, *when)
+    if export and out and speaks():
+        brgpu.Dataset.from_detections(kept, detector.classes).export(out, export, force=force)
+    if as_json and speaks():
+        print_json([found.record() for found in kept])
 
 
 def evaluate(
     model: Model,
     dataset: Data,
     split: Annotated[
-        str | None, Option(help="By default test, else val; without lists, every image.")
+        str | None,
+        Option(help="By default val, or a VOC folder's test; without lists, every image."),
     ] = None,
-    metric: Annotated[str, Option(help="voc07 (11 points) or voc10 (all points).")] = "voc07",
+    metric: Annotated[str, Option(help="voc07 (11 points), voc10 (all points) or coco.")] = "voc07",
+    plot: Annotated[Path | None, Option(help="Draw precision against recall in this .png.")] = None,
+    force: Force = False,
     frame: Frame = None,
     assignments: Assignments = None,
     device: DeviceName = None,
     as_json: Json = False,
 ) -> None:
     """Average precision of a detector, by class."""
+    from brgpu.pictures.save import check_target, save_picture
+
+    if plot:
+        check_target(plot, force)
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
     result = detector.evaluate(
         brgpu.Dataset.resolve(dataset, split, training=False, frame=frame), metric=metric
     )
+    if plot:
+        save_picture(result.plot(), plot, force=force)
+    record = result.record()
     if as_json:
-        print_json(vars(result))
+        print_json(record)
         return
     width = max(len(name) for name in [*result.ap, "calls per image"])
-    for name, value in [*result.ap.items(), (f"mAP ({metric})", result.map)]:
-        print_row(f"{name:{width}}  {value:.4f}")
+    print_row(f"{'class':{width}}  AP      recall  boxes")
+    for name, value in result.ap.items():
+        counts = f"{record['recall'][name]:.4f}  {record['boxes'][name]}"
+        print_row(f"{name:{width}}  {value:.4f}  {counts}")
+    print_row(f"{f'mAP ({metric})':{width}}  {result.map:.4f}")
     print_row(f"{'calls per image':{width}}  {result.calls_per_image:.0f}")

@@ -1,6 +1,5 @@
 """`brgpu info` and `brgpu reproduce`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,7 +20,7 @@ def info(
         detector = brgpu.Detector.load(path, device="cpu")
         settings = {
             name: str(v) if v == float("inf") else v
-            for name, v in asdict(detector.settings).items()
+            for name, v in detector.settings.in_use().items()
         }
         facts = {"classes": detector.classes, **settings}
     if as_json:
@@ -35,9 +34,9 @@ def info(
 
 def reproduce(
     name: Annotated[
-        Literal["branch-and-rank", "branch-and-rank-figures", "visor", "words"],
+        Literal["neural", "branch-and-rank", "branch-and-rank-figures", "visor", "words"],
         Argument(
-            help="Branch&Rank's Table 2 with Figures 14-15, or its Figures 10-13; "
+            help="The default detector; Branch&Rank's Table 2 with Figures 14-15, or its Figures 10-13; "
             "VISOR's Tables 1-4 and Figure 2; or search by words."
         ),
     ],

@@ -6,7 +6,17 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 import brgpu
-from brgpu.app.common import DeviceName, Force, Json, print_json, print_row
+from brgpu.app.common import (
+    DeviceName,
+    DeviceNames,
+    Force,
+    Json,
+    open_index,
+    print_json,
+    print_row,
+    speaks,
+    under_torchrun,
+)
 from brgpu.errors import BrgpuError
 
 _QUERY, _FILTERS, _OUTPUT = "Query", "Filters", "Output"
@@ -26,12 +36,19 @@ def index(
             "a model id or folder, or a saved encoder."
         ),
     ] = None,
+    prune: Annotated[
+        bool, Option("--prune", help="Delete the items of files that are gone.")
+    ] = False,
     device: DeviceName = None,
     as_json: Json = False,
 ) -> None:
     """Index photos and videos."""
-    built = brgpu.Index.build(folders, out, encoder=encoder, device=device)
+    built = brgpu.Index.build(
+        folders, out, encoder=encoder, prune=prune, distributed=under_torchrun(), device=device
+    )
     report = built.report
+    if not speaks():
+        return
     if as_json:
         skipped = [{"path": path, "reason": reason} for path, reason in report.skipped.items()]
         print_json({"items": len(built), **vars(report), "skipped": skipped})
@@ -40,7 +57,8 @@ def index(
         print_row("skipped", path, reason)
     print_row(
         f"{len(built)} items in {out}: {report.added} added, {report.hidden} files gone or "
-        f"changed, {len(report.skipped)} skipped."
+        f"changed, {len(report.skipped)} skipped"
+        + (f", {report.pruned} items deleted." if prune else ".")
     )
 
 
@@ -120,7 +138,7 @@ def search(
     ] = None,
     save: Annotated[Path | None, _option(_OUTPUT, "Save the concept to this file.")] = None,
     force: Force = False,
-    device: DeviceName = None,
+    device: DeviceNames = None,
     as_json: Json = False,
 ) -> None:
     """Search by words, examples and marks. Prints score, id, path and, in a video, time."""
@@ -153,7 +171,7 @@ def search(
         exports.check_target(export, force)
     if save and save != concept:
         refuse_existing(save, force)
-    opened, examples = brgpu.Index.open(index, device=device), _cropped(like or [], crop)
+    opened, examples = open_index(index, device), _cropped(like or [], crop)
     options: dict[str, Any] = {
         "exact": exact,
         "folder": folder,

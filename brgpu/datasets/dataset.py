@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from brgpu.datasets.entry import Entry, check_boxes
-from brgpu.datasets.voc import read_voc, voc_splits
-from brgpu.errors import BrgpuError, MissingError
+from brgpu.datasets.export import export
+from brgpu.datasets.formats import Annotations
+from brgpu.errors import BrgpuError
 from brgpu.images.load import Source, as_list, image_size, is_path, is_still_file
 from brgpu.storage.atomic import PathLike
 
@@ -64,29 +65,58 @@ class Dataset:
             log.warning("Boxes %s.", "; ".join(f"{what}: {n}" for what, n in mended.items()))
         used = {name for entry in entries for name in entry.names}
         self.classes = sorted(used) if classes is None else list(classes)
+        self.category_ids: dict[str, int | str] = {}  #: COCO's, which an export keeps
         return self
 
     @classmethod
     def from_entries(
-        cls, entries: Iterable[Entry], classes: Sequence[str] | None = None
+        cls,
+        entries: Iterable[Entry],
+        classes: Sequence[str] | None = None,
+        category_ids: dict[str, int | str] | None = None,
     ) -> "Dataset":
         """A dataset of checked copies of `entries`."""
-        return cls.__new__(cls)._fill(list(entries), classes)
+        data = cls.__new__(cls)._fill(list(entries), classes)
+        data.category_ids = category_ids or {}
+        return data
 
     @classmethod
     def open(
         cls, path: PathLike, split: str | None = None, *, frame: str | None = None
     ) -> "Dataset":
-        """Read a VOC folder. `split` names a list in `ImageSets/Main`; None takes every image.
+        """Read a VOC folder, a COCO JSON file or a YOLO `data.yaml`: one `split`, or every image.
 
         `frame` says whether boxes on photos that EXIF turns are on the "upright" or the "stored"
         pixels, where the declared size cannot tell.
         """
         if frame not in (None, "upright", "stored"):
             raise BrgpuError(f"Unknown frame '{frame}'; choose upright or stored.")
-        if not os.path.exists(path):
-            raise MissingError(f"There is no dataset at {os.fspath(path)}.")
-        return cls.from_entries(read_voc(path, split, frame))
+        data = cls.from_entries(*Annotations.find(path).read(split, frame))
+        if not len(data):
+            raise BrgpuError(f"The dataset {os.fspath(path)} has no images.")
+        return data
+
+    @classmethod
+    def from_detections(
+        cls, detections: Iterable[Any], classes: Sequence[str] | None = None
+    ) -> "Dataset":
+        """What `Detector.detect` found, to export or to train on."""
+        entries = [
+            Entry(f.image, f.size, f.boxes, f.labels, [False] * len(f), scores=f.scores.tolist())
+            for f in detections
+        ]
+        return cls.from_entries(entries, classes)
+
+    def export(self, folder: PathLike, format: str = "coco", *, force: bool = False) -> None:
+        """Write "coco", "voc" or "yolo" annotations, with copies of the images.
+
+        A folder that is not empty is refused unless `force`, which replaces an earlier export
+        there, and no other file.
+        """
+        known = [self.category_ids.get(name) for name in self.classes]
+        distinct = None not in known and len(set(known)) == len(known)
+        ids = {n: self.category_ids[n] if distinct else i for i, n in enumerate(self.classes, 1)}
+        export(self.entries, ids, folder, format, force)
 
     @classmethod
     def resolve(
@@ -102,12 +132,7 @@ class Dataset:
             if split is not None:
                 raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
             return data
-        if split is None and (lists := voc_splits(data)):
-            # Never a pair that overlaps: without a test list, val is held out.
-            to_learn = ("trainval", "train") if "test" in lists else ("train",)
-            usual = to_learn if training else ("test", "val")
-            if (split := next((name for name in usual if name in lists), None)) is None:
-                raise BrgpuError(f"{data} has no split '{usual[-1]}'; choose one with --split.")
+        if split is None and (split := Annotations.find(data).usual_split(training)):
             log.warning("Using the split '%s'.", split)
         return cls.open(data, split, frame=frame)
 
@@ -144,7 +169,9 @@ class Dataset:
 
     def subset(self, rows: Iterable[int]) -> "Dataset":
         """These images, with the same classes."""
-        return self.from_entries((self.entries[row] for row in rows), self.classes)
+        return self.from_entries(
+            (self.entries[row] for row in rows), self.classes, self.category_ids
+        )
 
     def only(self, classes: Sequence[str]) -> "Dataset":
         """Every image, with the boxes of these classes alone."""
@@ -153,7 +180,7 @@ class Dataset:
                 f"Unknown class '{unknown[0]}'; the dataset has {', '.join(self.classes)}."
             )
         entries = (e.keep([name in classes for name in e.names]) for e in self.entries)
-        return self.from_entries(entries, list(dict.fromkeys(classes)))
+        return self.from_entries(entries, list(dict.fromkeys(classes)), self.category_ids)
 
 
 def _name(label: Any, classes: Sequence[str] | None, where: str) -> str:

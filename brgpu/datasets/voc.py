@@ -2,23 +2,23 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostring
 
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
-from brgpu.datasets.entry import Entry, to_upright
+from brgpu.datasets.entry import MAX_DEPTH, Entry, read_lines, to_upright
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import was_drawn
-from brgpu.images.walk import File, walk
+from brgpu.images.walk import walk_files
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 
-MAX_DEPTH = 100
 _MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
 
 log = logging.getLogger("brgpu")
@@ -94,13 +94,7 @@ def _listed(folder: Path, split: str) -> list[str]:
     if not all(part in lists for part in parts):
         known = ", ".join(name for name in lists if "_" not in name) or "no ImageSets/Main lists"
         raise BrgpuError(f"{folder} has no split '{split}'; it has {known}.")
-    stems = []
-    for part in parts:
-        try:
-            lines = lists[part].read_text("utf-8-sig").splitlines()
-        except UnicodeDecodeError as error:
-            raise BrgpuError(f"{lists[part]} is not UTF-8 text.") from error
-        stems += [unicodedata.normalize("NFC", line.strip()) for line in lines if line.strip()]
+    stems = [unicodedata.normalize("NFC", line) for p in parts for _, line in read_lines(lists[p])]
     return list(dict.fromkeys(stems))
 
 
@@ -115,6 +109,11 @@ def _annotations(folder: Path) -> Iterator[Path]:
         yield from (
             Path(parent, n) for n in sorted(files) if n.lower().endswith(".xml") and n[0] != "."
         )
+
+
+def is_voc(folder: Path) -> bool:
+    """Whether it holds an XML file."""
+    return any(_annotations(folder))
 
 
 def _partner(annotation: Path, images: list[Path]) -> str:
@@ -136,16 +135,13 @@ def _partner(annotation: Path, images: list[Path]) -> str:
 
 def read_voc(path: PathLike, split: str | None, frame: str | None) -> list[Entry]:
     """The entries of a split, or of every annotation. Files are paired by their stems."""
-    if not (folder := _root(path)).is_dir():
-        raise BrgpuError(f"{folder} is not a VOC folder.")
+    folder = _root(path)
     images, annotations = defaultdict(list), defaultdict(list)
-    for found in walk([folder], once=False):
-        if isinstance(found, File) and (image := Path(found.path)).parent.name not in _MASK_FOLDERS:
+    for image in map(Path, walk_files(folder)):
+        if image.parent.name not in _MASK_FOLDERS:
             images[_stem(image)].append(image)
     for annotation in _annotations(folder):
         annotations[_stem(annotation)].append(annotation)
-    if not annotations:
-        raise BrgpuError(f"There are no VOC annotation files in {folder}.")
     stems = sorted(annotations) if split is None else _listed(folder, split)
     entries = []
     for stem in progress(stems, "Reading annotations"):
@@ -162,3 +158,29 @@ def read_voc(path: PathLike, split: str | None, frame: str | None) -> list[Entry
     if not entries:
         raise BrgpuError(f"{folder}: split '{split}' is empty.")
     return entries
+
+
+def _fill(parent: Element, **values: object) -> None:
+    for tag, value in values.items():
+        text = f"{value:.15g}" if isinstance(value, float) else str(value)
+        SubElement(parent, tag).text = re.sub(r"[\x00-\x1f\ufffe\uffff]", " ", text)  # not in XML
+
+
+def write_voc(
+    entries: Sequence[Entry], files: Sequence[str], ids: dict[str, int | str]
+) -> dict[str, str]:
+    """The text of each file to write. A box that is to be ignored becomes difficult."""
+    texts = {}
+    for entry, file in zip(entries, files, strict=True):
+        _fill(root := Element("annotation"), folder="JPEGImages", filename=file)
+        _fill(SubElement(root, "size"), width=entry.size[0], height=entry.size[1], depth=3)
+        for i, (x0, y0, x1, y1) in enumerate(entry.boxes.tolist()):
+            flags = {"truncated": int(entry.truncated[i]), "difficult": int(entry.ignore[i])}
+            _fill(thing := SubElement(root, "object"), name=entry.names[i], pose="Unspecified")
+            _fill(thing, **flags, **({"score": entry.scores[i]} if entry.scores else {}))
+            # Corners that meet would be read as no box.
+            far = {"xmax": max(x1, x0 + 1.001), "ymax": max(y1, y0 + 1.001)}
+            _fill(SubElement(thing, "bndbox"), xmin=x0 + 1, ymin=y0 + 1, **far)
+        indent(root)
+        texts[f"Annotations/{Path(file).stem}.xml"] = tostring(root, "unicode") + "\n"
+    return texts

@@ -1,29 +1,32 @@
 """The detector that users hold."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
+from itertools import tee
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
 from brgpu.datasets.dataset import Dataset
-from brgpu.detection.pyramid import Pyramid
-from brgpu.detection.ranking import Ranker, Ranking, TaskMap
-from brgpu.detection.refine import refine
+from brgpu.detection.features import Features
+from brgpu.detection.neural.ranking import NeuralRanking
+from brgpu.detection.results import Detections, Evaluation, score_detections
 from brgpu.detection.search import Leaves, search
 from brgpu.detection.settings import SEARCH_SETTINGS, Settings
-from brgpu.detection.words import WordMaps, images_per_batch
+from brgpu.detection.svm.ranking import Ranker, Ranking, TaskMap
+from brgpu.detection.svm.words import WordMaps
+from brgpu.detection.tokens import Tokens
 from brgpu.devices import Device, choose_device
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.features.batches import chunks, extract_stream
+from brgpu.features.batches import chunks, extract_stream, shrinking
+from brgpu.features.team import gathered
 from brgpu.images.decode import Size
-from brgpu.images.load import Source, expand
-from brgpu.metrics.boxes import class_precisions, iou, rank_detections
+from brgpu.images.load import expand, is_path, pictures
+from brgpu.metrics.boxes import iou
 from brgpu.metrics.precision import check_metric
-from brgpu.pictures.boxes import draw_boxes
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.bundle import Bundle
@@ -31,62 +34,12 @@ from brgpu.storage.bundle import Bundle
 log = logging.getLogger("brgpu")
 
 
-@dataclass
-class Detections:
-    """What was found in one image, best first. In a notebook it shows as the picture."""
-
-    boxes: Tensor  #: (n, 4) float32 xyxy, upright original pixels, from 0; on the CPU
-    scores: Tensor  #: (n,)
-    labels: list[str]
-    calls: int  #: sets scored, over all classes
-    found_after: Tensor  #: (n,) sets that a box's own search had scored when it was found
-    image: Source | None = field(default=None, repr=False)
-    path: str | None = None
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def above(self, threshold: float) -> "Detections":
-        """Only the boxes that score at least `threshold`."""
-        n = int((self.scores >= threshold).sum())
-        cut: dict[str, Any] = {
-            k: getattr(self, k)[:n] for k in ("boxes", "scores", "labels", "found_after")
-        }
-        return replace(self, **cut)
-
-    def draw(self) -> Image:
-        """The image with its boxes, as a PIL image."""
-        assert self.image is not None
-        return draw_boxes(self.image, self.boxes, self.labels, self.scores)
-
-    def _repr_jpeg_(self) -> bytes | None:
-        return self.draw()._repr_jpeg_()
-
-
-@dataclass
-class Evaluation:
-    """Average precision from 0 to 1."""
-
-    metric: str
-    map: float
-    ap: dict[str, float]
-    calls_per_image: float
-
-
-def score_detections(
-    found: Sequence[Detections], data: Dataset, classes: Sequence[str], metric: str
-) -> Evaluation:
-    """Evaluate one `Detections` for each image of `data`."""
-    ap = class_precisions(rank_detections(found, data, classes), metric)
-    return Evaluation(
-        metric, sum(ap.values()) / len(ap), ap, sum(f.calls for f in found) / len(found)
-    )
-
-
 class Detector:
     """Finds objects of the classes it was trained on. Make one with `train` or `load`."""
 
-    def __init__(self, classes: Sequence[str], features: WordMaps, ranking: Ranking) -> None:
+    def __init__(
+        self, classes: Sequence[str], features: Features, ranking: Ranking | NeuralRanking
+    ) -> None:
         self.classes, self.features, self.ranking = list(classes), features, ranking
 
     @property
@@ -97,7 +50,7 @@ class Detector:
     @property
     def device(self) -> torch.device:
         """Where it runs."""
-        return self.features.words.device
+        return self.features.device
 
     @classmethod
     def train(
@@ -106,6 +59,7 @@ class Detector:
         *,
         split: str | None = None,
         classes: Sequence[str] | None = None,
+        background: Any = None,
         val: Dataset | None = None,
         device: Device = None,
         **options: Any,
@@ -116,7 +70,7 @@ class Detector:
         """
         from brgpu.detection.training import train
 
-        return train(data, split, classes, val, choose_device(device), options)
+        return train(data, split, classes, background, val, choose_device(device), options)
 
     def searching(self, **options: Any) -> "Detector":
         """The same detector with other search settings, such as `max_calls` or `stop`."""
@@ -143,10 +97,12 @@ class Detector:
     ) -> "Detector":
         """The inverse of `bundle`."""
         settings = Settings(**bundle.settings["settings"])
+        classes, features = bundle.settings["classes"], bundle.part("features")
+        if settings.ranker == "neural":
+            neural = NeuralRanking.from_bundle(bundle.part("ranking"), settings)
+            return cls(classes, Tokens.from_bundle(features, neural.box_limits.device), neural)
         ranking = Ranking.from_bundle(bundle.part("ranking"), settings, ranker, task_map)
-        return cls(
-            bundle.settings["classes"], WordMaps.from_bundle(bundle.part("features")), ranking
-        )
+        return cls(classes, WordMaps.from_bundle(features), ranking)
 
     def save(self, path: PathLike) -> None:
         """Write one file, atomically. Only another detector is ever replaced."""
@@ -162,33 +118,23 @@ class Detector:
         task_map: TaskMap | None = None,
     ) -> "Detector":
         """Read a detector. A file holds no code: give your own `ranker` or `task_map` again."""
-        return cls.from_bundle(
-            Bundle.load(path, "detector").to(choose_device(device)), ranker, task_map
-        )
+        with Bundle.opened(path, "detector") as bundle:
+            return cls.from_bundle(bundle.to(choose_device(device)), ranker, task_map)
 
+    @torch.no_grad()
     def find(
         self, maps: list[Tensor], sizes: Sequence[Size], strategy: Callable[..., Leaves] = search
     ) -> list[Detections]:
-        """Search a batch of word maps, from images of these sizes, for every class."""
-        pyramid = Pyramid([m.to(self.device) for m in maps], self.settings)
-        lanes = torch.arange(len(maps) * len(self.classes), device=self.device)
-        images, classes = lanes // len(self.classes), lanes % len(self.classes)
-        partition, spaces = (
-            self.settings.partition,
-            self.ranking.spaces(pyramid.sizes[images], classes),
-        )
-        leaves = strategy(
-            partition, spaces, self.ranking.scorer(pyramid, images, classes), self.settings.limits
-        )
+        """Search a batch of maps, from images of these sizes, for every class."""
+        survey = self.ranking.survey([m.to(self.device) for m in maps])
+        settings = self.settings
+        leaves = strategy(settings.partition, survey.spaces, survey.score, settings.limits)
+        if settings.ranker == "neural" and leaves.unfinished.max() >= settings.threshold:
+            log.warning("A search ran out of calls with objects left to find; raise max_calls.")
         calls = leaves.calls.view(len(maps), -1).sum(1).tolist()
-        images, classes = images[leaves.lanes], classes[leaves.lanes]
-        boxes = partition.middle_box(leaves.sets)
-        for label, refiner in self.ranking.refiners.items():
-            rows = classes == label
-            x = pyramid.describe(images[rows], partition.hull(leaves.sets[rows]))
-            boxes[rows] = refine(refiner, x, boxes[rows])
+        images, (classes, boxes) = survey.images[leaves.lanes], survey.name(leaves)
         scale = torch.tensor(sizes, device=self.device)[images].tile(2)
-        boxes = (boxes / pyramid.sizes[images].tile(2)).clamp(0, 1) * scale
+        boxes = (boxes / survey.spaces[leaves.lanes, :2].tile(2)).clamp(0, 1) * scale
         order = leaves.scores.argsort(descending=True, stable=True)
         order = order[images[order].argsort(stable=True)]
         counts = torch.bincount(images, minlength=len(maps)).tolist()
@@ -197,7 +143,7 @@ class Detector:
             for v in (boxes, leaves.scores, classes, leaves.found_after)
         )
         found = []
-        for n, box, score, label, after in zip(calls, *columns, strict=True):
+        for n, size, box, score, label, after in zip(calls, sizes, *columns, strict=True):
             first = _distinct(box, label, self.settings.overlap)
             score = score.where(first, score - self.settings.penalty)
             keep = score.argsort(descending=True, stable=True)[: int(score.isfinite().sum())]
@@ -208,45 +154,76 @@ class Detector:
                     [self.classes[i] for i in label[keep].tolist()],
                     n,
                     after[keep],
+                    size=size,
                 )
             )
         return found
 
-    def stream(self, images: Any, *, threshold: float | None = None) -> Iterator[Detections]:
+    def stream(
+        self, images: Any, *, threshold: float | None = None, distributed: bool = False
+    ) -> Iterator[Detections]:
         """`detect`, yielding each result as soon as its batch is done."""
-        sources = list(expand(images))
-        results = extract_stream(
-            self.features.extract, (s for s, _ in sources), self.features.fit_size, self.device
-        )
-
-        def readable() -> Iterable[tuple[Any, str | None, Size, Tensor]]:
-            for (source, in_folder), result in zip(
-                sources, progress(results, "Detecting", len(sources)), strict=True
-            ):
-                if not isinstance(result, ImageError):
-                    if not (in_folder and result[0].drawn):
-                        yield source, result[0].path, result[0].size, result[1][0]
-                elif in_folder:
-                    log.warning("Skipped %s", result)
+        least = self.settings.threshold if threshold is None else threshold
+        with gathered(distributed, self.device) as team:
+            same = team.device == self.device
+            own = (
+                self if same else self.from_bundle(self.bundle().to(team.device), *self.ranking.own)
+            )
+            team.jobs = {"detect": own._job}
+            if not team.leads:
+                team.serve()
+                return
+            sources = list(expand(images, video=True))
+            for _, found in team.map("detect", progress(sources, "Detecting")):
+                if isinstance(found, ImageError):
+                    log.warning("Skipped %s", found)
                 else:
-                    raise result
+                    yield found.above(least)
 
-        for batch in chunks(readable(), images_per_batch(self.settings.words)):
-            given, paths, sizes, maps = zip(*batch, strict=True)
-            for found, image, path in zip(self.find(list(maps), sizes), given, paths, strict=True):
-                least = self.settings.threshold if threshold is None else threshold
-                yield replace(found, image=image, path=path).above(least)
+    def _job(self, sources: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Each image's or video frame's detections, or why a file in a folder was skipped."""
+        own, loading = tee((n, *view) for n, pair in sources for view in pictures(*pair))
+        features = self.features
+        results = extract_stream(
+            features.extract, (view[2] for view in loading), features.fit_size, self.device
+        )
+        pairs = (((n, s, flag), r) for (n, s, _, flag), r in zip(own, results, strict=True))
+        for batch in chunks(pairs, self.ranking.images_per_batch):
+            good = [result for _, result in batch if not isinstance(result, ImageError)]
+            found = iter(self._find_all([(maps[0], photo.size) for photo, maps in good]))
+            for (number, source, in_folder), result in batch:
+                if isinstance(result, ImageError):
+                    if not in_folder:
+                        raise result
+                    yield number, result
+                    continue
+                path, boxes = os.fspath(source) if is_path(source) else None, next(found)
+                if not (in_folder and result[0].drawn):
+                    time = getattr(source, "time", None) if path else None
+                    yield number, replace(boxes, image=source, path=path, time=time)
 
-    def detect(self, images: Any, *, threshold: float | None = None) -> list[Detections]:
-        """One result for each image, in order.
+    def _find_all(
+        self, images: list[tuple[Tensor, Size]], strategy: Callable[..., Leaves] = search
+    ) -> list[Detections]:
+        def work(batch: list[tuple[Tensor, Size]]) -> list[Detections]:
+            return self.find([maps for maps, _ in batch], [size for _, size in batch], strategy)
+
+        return shrinking(work, images, len(images))
+
+    def detect(
+        self, images: Any, *, threshold: float | None = None, distributed: bool = False
+    ) -> list[Detections]:
+        """One result for each image, in order. A video gives one for each sampled frame.
 
         Args:
             images: One or many paths, folders, hits, PIL images, (C, H, W) tensors or (H, W, C)
                 arrays. A bad file is an error if it is named, and is skipped if found in a folder.
             threshold: The least score to report; by default the detector's own. `-math.inf` gives
                 every box that the search reached.
+            distributed: Every process that `torchrun` started makes this call, and helps. The
+                first gets all results, and the others none.
         """
-        return list(self.stream(images, threshold=threshold))
+        return list(self.stream(images, threshold=threshold, distributed=distributed))
 
     def detect_dataset(
         self, data: Dataset, strategy: Callable[..., Leaves] = search
@@ -254,18 +231,14 @@ class Detector:
         """Every box that the search reaches in each image. The features are cached on disk."""
         maps = progress(self.features.cached(data.images), "Detecting", len(data))
         found = []
-        for batch in chunks(
-            zip(maps, data.entries, strict=True), images_per_batch(self.settings.words)
-        ):
-            found += self.find(
-                [m[0] for m, _ in batch], [entry.size for _, entry in batch], strategy
-            )
+        for batch in chunks(zip(maps, data.entries, strict=True), self.ranking.images_per_batch):
+            found += self._find_all([(m[0], entry.size) for m, entry in batch], strategy)
         return found
 
     def evaluate(
         self, data: Dataset | PathLike, *, split: str | None = None, metric: str = "voc07"
     ) -> Evaluation:
-        """AP of each class that the dataset has a box of, with `metric` voc07 or voc10."""
+        """AP of each class that the dataset has a box of, with `metric` voc07, voc10 or coco."""
         check_metric(metric)
         data = Dataset.resolve(data, split, training=False)
         return score_detections(self.detect_dataset(data), data, self.classes, metric)

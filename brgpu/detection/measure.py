@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from brgpu.datasets.dataset import Dataset
-from brgpu.detection.constraints import descend
-from brgpu.detection.partition import make_space
+from brgpu.detection.partition import descend, make_space
 from brgpu.detection.settings import Settings
-from brgpu.detection.words import SIDE, STEP
+from brgpu.detection.svm.words import SIDE, STEP
 
+_SMALL_OBJECT, _HIGHEST_RESOLUTION = 36, 1344  # working pixels
 _FEW_CLASSES = 5
 _OBJECTS_PER_BUDGET = 3  # of one class in one image: what the preset's calls are enough to find
 
 log = logging.getLogger("brgpu")
 
 
-def data_needs(data: Dataset, settings: Settings) -> dict[str, Any]:
+def svm_needs(data: Dataset, settings: Settings) -> dict[str, Any]:
     """Settings for the class with the smallest objects, and for that with the most.
 
     Time grows with the number of classes, so a few can each afford more search and more mining.
@@ -54,12 +54,44 @@ def data_needs(data: Dataset, settings: Settings) -> dict[str, Any]:
     }
 
 
-def measure_class(settings: Settings, boxes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """A class's box limits and task edges, from its (n, 4) boxes in images of (n, 2) sizes."""
+def neural_needs(data: Dataset, settings: Settings, given: set[str]) -> dict[str, Any]:
+    """The resolution at which small objects span a few tokens, the box sizes, and the steps."""
+    shares = defaultdict(list)  # by class: each box's width and height over its image's mean side
+    for entry in data.entries:
+        sides = (entry.boxes[:, 2:] - entry.boxes[:, :2]) / (entry.size[0] * entry.size[1]) ** 0.5
+        for name, side, skip in zip(entry.names, sides.tolist(), entry.ignore, strict=True):
+            if not skip:
+                shares[name].append(side)
+    by_class = [torch.tensor(own) for own in shares.values()]
+    every = torch.cat(by_class)
+    small = min(
+        float(every.prod(1).sqrt().quantile(0.2)),
+        *(float(own.prod(1).sqrt().median()) for own in by_class),
+    )
+    wanted = min(max(_SMALL_OBJECT / small, settings.resolution), _HIGHEST_RESOLUTION)
+    resolution = settings.resolution if "resolution" in given else 56 * round(wanted / 56)
+    if lost := int((every.prod(1).sqrt() * resolution < 4).sum()):
+        log.warning("%d boxes are too small to find at a resolution of %d.", lost, resolution)
+    least = float(every.amin(1).quantile(0.02)) * resolution / (1 + 8 / len(every) ** 0.5)
+    return {
+        "resolution": resolution,
+        "max_calls": max(settings.max_calls, 60 * max(map(len, data.labels))),
+        "min_size": round(min(max(least, 6.0), 32.0), 1),
+        "steps": round(max(20 * len(every) ** 0.5, 300 if settings.from_scratch else 60)),
+    }
+
+
+def box_limits(least: float, boxes: Tensor) -> Tensor:
+    """(3,): the `least` side, and a range of aspects that holds nearly all the (n, 4) boxes."""
     sides = boxes[:, 2:] - boxes[:, :2]
     aspects = (sides[:, 0] / sides[:, 1]).quantile(torch.tensor([0.005, 0.995]))
     room = 1 + 1 / len(boxes) ** 0.5  # few boxes understate the range
-    limits = torch.tensor([settings.min_size, aspects[0] / room, aspects[1] * room])
+    return torch.tensor([least, aspects[0] / room, aspects[1] * room])
+
+
+def measure_class(settings: Settings, boxes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """A class's box limits and task edges, from its (n, 4) boxes in images of (n, 2) sizes."""
+    limits = box_limits(settings.min_size, boxes)
     partition, spaces = settings.partition, make_space(sizes, limits.expand(len(sizes), 3))
     _, sets, leaf, on_path = descend(partition, partition.nearest_legal(boxes, spaces), spaces)
     logs = partition.log_size(sets[on_path])

@@ -20,6 +20,14 @@ def cornered(boxes: Tensor) -> Tensor:
     return torch.cat([centre - size / 2, centre + size / 2], -1)
 
 
+def box_overlap(a: Tensor, b: Tensor) -> Tensor:
+    """IoU (eq. 2) of single boxes; 0 if both are empty."""
+    (ax0, ay0, ax1, ay1), (bx0, by0, bx1, by1) = (v.movedim(-1, 0).contiguous() for v in (a, b))
+    width = (torch.minimum(ax1, bx1) - torch.maximum(ax0, bx0)).clamp(min=0)
+    both = width * (torch.minimum(ay1, by1) - torch.maximum(ay0, by0)).clamp(min=0)
+    return both / ((ax1 - ax0) * (ay1 - ay0) + (bx1 - bx0) * (by1 - by0) - both).clamp(min=1e-9)
+
+
 def union_box(sets: Tensor) -> Tensor:
     """B(set): the smallest box that covers every member (section 5.3)."""
     low, _, high, largest = sets.chunk(4, -1)

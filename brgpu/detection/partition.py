@@ -231,3 +231,22 @@ def make_space(sizes: Tensor, limits: Tensor) -> Tensor:
     least = torch.minimum(limits[:, :1], sizes.amin(1, keepdim=True))
     thin = torch.minimum(limits[:, 1:2], sizes[:, :1] / least)
     return torch.cat([sizes, least, thin, torch.maximum(limits[:, 2:], least / sizes[:, 1:])], 1)
+
+
+def descend(partition: Partition, points: Tensor, spaces: Tensor) -> tuple[Tensor, ...]:
+    """Follow the ground-truth ranking to each of N legal points.
+
+    Returns all sets that it scores, as four tensors: the point's number, the (n, 8) set, whether
+    it is a leaf, and whether it is on the path.
+    """
+    owners, sets = torch.arange(len(points), device=points.device), partition.root(spaces)
+    levels = [(owners[:0], sets[:0], owners[:0].bool(), owners[:0].bool())]
+    while len(owners):
+        children, real = partition.split(sets, spaces[owners])
+        leaf = partition.is_leaf(children, spaces[owners, None])
+        inside = partition.contains(children, points[owners, None]) & real
+        inside &= inside.cumsum(1) == 1
+        each = owners[:, None].expand_as(real)
+        levels.append((each[real], children[real], leaf[real], inside[real]))
+        owners, sets = each[inside & ~leaf], children[inside & ~leaf]
+    return tuple(map(torch.cat, zip(*levels, strict=True)))

@@ -12,22 +12,29 @@ from brgpu.errors import BrgpuError
 SEARCH_SETTINGS = ("max_calls", "stop", "overlap", "penalty", "width", "threshold")
 
 _CHOICES = {
-    "features": ("sift",),
-    "ranker": ("anchor", "chi2", "gaussian", "linear", "custom"),
+    "features": ("dinov2", "sift"),
+    "ranker": ("neural", "anchor", "chi2", "gaussian", "linear", "custom"),
     "normalisation": ("l2", "tf", "density", "root"),
     "scheme": SCHEMES,
     "task_map": ("size", "leaf", "custom"),
 }
+_SVM_ONLY = set(
+    "words root_sift normalisation context geometry planes sharpness tasks task_map c negative_c "
+    "images_per_round class_images_per_round positives refine paper_protocol".split()
+)
 _POSITIVE = (
-    "words planes sharpness leaf min_size tasks c negative_c images_per_round positives width"
+    "words planes sharpness leaf min_size tasks c negative_c images_per_round positives width "
+    "steps batch"
 )
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How to train and search. docs/detecting.md explains each, and what the paper has."""
+    """How to train and search; see docs/detecting.md. The defaults are those of anchor planes."""
 
     features: str = "sift"
+    model: str = "dinov2"
+    resolution: int = 448
     words: int = 256
     root_sift: bool = True
     normalisation: str = "root"
@@ -48,6 +55,9 @@ class Settings:
     c: float = 2.0
     negative_c: float = 0.4
     rounds: int = 6
+    steps: int = 1000
+    batch: int = 16
+    from_scratch: bool = False
     images_per_round: int = 200
     class_images_per_round: int = 250
     positives: int = 1200
@@ -71,6 +81,10 @@ class Settings:
         for name in _POSITIVE.split():
             if not getattr(self, name) > 0:
                 raise BrgpuError(f"{name} must be above 0, not {getattr(self, name)}.")
+        if self.ranker == "neural" and self.features != "dinov2":
+            raise BrgpuError("The neural ranker needs the dinov2 features.")
+        if not 56 <= self.resolution <= 4096:
+            raise BrgpuError(f"resolution must be from 56 to 4096, not {self.resolution}.")
         if self.words > 2**15 or self.max_calls < 4 or self.rounds < 0:
             raise BrgpuError("Need words <= 32768, max_calls >= 4 and rounds >= 0.")
 
@@ -83,10 +97,29 @@ class Settings:
     @classmethod
     def preset(cls, ranker: str = "anchor", *, paper: bool = False) -> "Settings":
         """The tuned settings or, with `paper`, the published features and rankers."""
+        if ranker == "neural":
+            if paper:
+                raise BrgpuError("The paper has no neural ranker; choose anchor or chi2.")
+            return cls(**_NEURAL)
         settings = cls(ranker=ranker)
         if paper:
-            return settings.changed(**_PAPER, normalisation="l2" if ranker == "chi2" else "tf")
+            kernel = {"sharpness": 2.0, "rounds": 8, "stop": -0.2}
+            return settings.changed(**_PAPER | (kernel if ranker in ("chi2", "gaussian") else {}))
         return settings.changed(**_CHI2) if ranker == "chi2" else settings
+
+    @classmethod
+    def choose(cls, options: dict[str, Any], *, paper: bool = False) -> "Settings":
+        """`options` over their ranker's preset. That is neural, unless they call for an SVM."""
+        svm = paper or options.get("features") == "sift" or options.keys() & _SVM_ONLY
+        return cls.preset(
+            options.get("ranker", "anchor" if svm else "neural"), paper=paper
+        ).changed(**options)
+
+    def in_use(self) -> dict[str, Any]:
+        """The fields that bear on its features and ranker."""
+        idle = _SVM_ONLY if self.ranker == "neural" else {"steps", "batch", "from_scratch"}
+        idle = idle | ({"model", "resolution"} if self.features == "sift" else set())
+        return {name: value for name, value in vars(self).items() if name not in idle}
 
     @property
     def partition(self) -> Partition:
@@ -96,8 +129,20 @@ class Settings:
     @property
     def limits(self) -> Limits:
         """When a search stops."""
-        return Limits(self.max_calls, self.stop, self.overlap, self.penalty, self.width)
+        sure = self.threshold / 2 if self.ranker == "neural" else math.inf
+        return Limits(self.max_calls, self.stop, self.overlap, self.penalty, self.width, sure)
 
+
+_NEURAL: dict[str, Any] = {
+    "features": "dinov2",
+    "ranker": "neural",
+    "leaf": 0.42,
+    "max_calls": 1500,
+    "stop": 0.004,
+    "overlap": 0.5,
+    "width": 32,
+    "threshold": 0.4,
+}
 
 # Its time and memory grow with words times support vectors: at 256 words, VOC's 20 classes do not
 # fit in 24 GB.
@@ -115,6 +160,8 @@ _CHI2: dict[str, Any] = {
 _PAPER: dict[str, Any] = {
     "words": 100,
     "root_sift": False,
+    "normalisation": "tf",
+    "rounds": 10,
     "context": 0.0,
     "geometry": 0.0,
     "task_map": "size",
@@ -124,10 +171,12 @@ _PAPER: dict[str, Any] = {
     "refine": False,
     "paper_protocol": True,
     # What the paper leaves open, or where we depart from it; chosen on val.
-    "leaf": 0.18,
-    "c": 6.0,
-    "negative_c": 0.5,
+    "leaf": 0.16,
+    "c": 4.0,
+    "negative_c": 2.0,
     "class_images_per_round": 150,
     "positives": 800,
-    "max_calls": 200,
+    "max_calls": 240,
+    "stop": -0.4,
+    "overlap": 0.35,
 }

@@ -70,6 +70,7 @@ def train(
     data: Dataset | PathLike,
     split: str | None,
     classes: Sequence[str] | None,
+    background: Any,
     val: Dataset | None,
     device: torch.device,
     options: dict[str, Any],
@@ -81,7 +82,7 @@ def train(
             "To choose among several values of c, give them and a validation set as val=."
         )
     first = DetectorModule(**options | grid[0])
-    feed = DetectorDataModule(data, split=split, classes=classes, val=val)
+    feed = DetectorDataModule(data, split=split, classes=classes, background=background, val=val)
     detector = _fit(first, feed, device)
     if (held_out := feed.val) is None or len(grid) == 1:
         return detector

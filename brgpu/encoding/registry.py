@@ -30,6 +30,12 @@ def restore_encoder(bundle: Bundle, device: torch.device) -> Encoder:
     return _KINDS.get(bundle.settings["name"], Pretrained)(bundle, device)
 
 
+def load_encoder(path: PathLike, device: torch.device) -> Encoder:
+    """Read what `Encoder.save` wrote."""
+    with Bundle.opened(path, "encoder") as bundle:
+        return restore_encoder(bundle, device)
+
+
 def is_fitted_on_photos(choice: object) -> bool:
     """Whether `choice` names an encoder that each collection learns for itself."""
     return isinstance(choice, str) and _KINDS.get(choice, Pretrained) is not Pretrained
@@ -46,7 +52,7 @@ def make_encoder(
         return choice if choice.device == device else restore_encoder(choice.bundle, device)
     name = os.fspath(choice)
     if name not in _KINDS and os.path.isfile(name):
-        return restore_encoder(Bundle.load(name, "encoder"), device)
+        return load_encoder(name, device)
     model_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.isdir(os.path.dirname(name))
     if name not in _KINDS and not model_id and not os.path.isdir(name):
         raise BrgpuError(

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from brgpu.datasets.dataset import Dataset
-from brgpu.detection.detector import Detections, Detector
+from brgpu.detection.detector import Detector
+from brgpu.detection.results import Detections
 from brgpu.detection.settings import Settings
-from brgpu.detection.words import WordMaps
+from brgpu.detection.svm.words import WordMaps
 from brgpu.experiments.study import Study
 from brgpu.experiments.vectors import content_key
 from brgpu.metrics.boxes import class_precisions, rank_detections
@@ -37,7 +38,7 @@ def train(study: Study, settings: Settings, split: str, classes: list[str]) -> D
     images = study.split("train").images
     words = Cache("vocabulary", settings.words, settings.root_sift).get_or_make(
         content_key(images),
-        lambda: WordMaps.fit(images, settings.words, settings.root_sift, study.device, 0).bundle(),
+        lambda: WordMaps.fit(images, settings.changed(seed=0), study.device).bundle(),
     )
     vocabulary = WordMaps.from_bundle(words.to(study.device))
     return Detector.train(

@@ -8,12 +8,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from brgpu.errors import ImageError
+from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.decode import Fit
 from brgpu.images.load import Photo, Source, in_background, load_image
 from brgpu.kernels.runtime import scratch_bytes
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 #: From (B, 3, H, W) uint8 images to one result for each.
 Extract = Callable[[Tensor], Tensor]
@@ -31,16 +32,34 @@ def batch_size(device: torch.device) -> int:
     return max(8, scratch_bytes(device) >> 23)
 
 
+def shrinking(work: Callable[[list[T]], Iterable[U]], items: Sequence[T], size: int) -> list[U]:
+    """`work` on batches of `size` items, or of half as many whenever the card runs out of memory."""
+    results: list[U] = []
+    while len(results) < len(items):
+        batch = list(items[len(results) : len(results) + size])
+        try:
+            results += list(work(batch))
+        except torch.OutOfMemoryError as error:
+            if not (size := len(batch) // 2):
+                raise BrgpuError(
+                    "The GPU has too little free memory for even one image."
+                ) from error
+    return results
+
+
 def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device) -> list[Tensor]:
     """Run `extract` on photos of mixed sizes, in batches of one size."""
+
+    def work(batch: list[int]) -> Tensor:
+        return extract(torch.stack([photos[i].pixels for i in batch]).to(device))
+
     by_shape = defaultdict(list)
     for i, photo in enumerate(photos):
         by_shape[photo.pixels.shape].append(i)
     results: dict[int, Tensor] = {}
     for shape, members in by_shape.items():
-        for batch in chunks(members, max(1, scratch_bytes(device) // (16 * shape.numel()))):
-            images = torch.stack([photos[i].pixels for i in batch]).to(device)
-            results.update(zip(batch, extract(images), strict=True))
+        size = max(1, scratch_bytes(device) // (16 * shape.numel()))
+        results.update(zip(members, shrinking(work, members, size), strict=True))
     return [results[i] for i in range(len(photos))]
 
 

@@ -1,24 +1,25 @@
 """Frozen SigLIP and DINOv2 networks, from the Hugging Face hub or a folder."""
 
+import hashlib
 import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from brgpu.errors import BrgpuError
+from brgpu.storage.bundle import Bundle
+
+if TYPE_CHECKING:
+    from brgpu.features.vision import Vision
 
 MODELS = {"siglip": "google/siglip-base-patch16-224", "dinov2": "facebook/dinov2-small"}
-#: The `transformers` class of each family's image network.
-NETWORKS = {
-    "siglip": "SiglipVisionModel",
-    "dinov2": "Dinov2Model",
-    "dinov2_with_registers": "Dinov2WithRegistersModel",
-}
+_FAMILIES = ("siglip", "dinov2", "dinov2_with_registers")
 _FILES = (".json", ".safetensors", ".model")  # never a pickle, and never code
 
 log = logging.getLogger("brgpu")
@@ -29,7 +30,7 @@ def _family(folder: Path) -> str:
         family = json.loads((folder / "config.json").read_bytes())["model_type"]
     except (OSError, ValueError, KeyError) as error:
         raise BrgpuError(f"{folder} has no readable config.json.") from error
-    if family not in NETWORKS:
+    if family not in _FAMILIES:
         raise BrgpuError(f"{folder} holds a {family} model; only SigLIP and DINOv2 are supported.")
     return str(family)
 
@@ -88,17 +89,87 @@ def fetch(model: str, revision: str | None = None) -> Path:
     return folder
 
 
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it; elsewhere it is slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+def _describe(folder: Path) -> dict[str, Any]:
+    """What decides a model's vectors: its family, preprocessing and weights."""
+    config, processor = (
+        json.loads((folder / f"{n}.json").read_bytes()) for n in ("config", "preprocessor_config")
+    )
+    weights = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):  # 64 samples tell checkpoints apart, at once
+        with path.open("rb") as file:
+            for i in range(64):
+                file.seek(path.stat().st_size * i // 64)
+                weights.update(file.read(2**14))
+    return {
+        "family": config["model_type"],
+        "dim": config.get("vision_config", config).get("hidden_size", 768),
+        "side": (processor.get("crop_size") or processor["size"])["height"],
+        "mean": processor["image_mean"],
+        "std": processor["image_std"],
+        "weights": weights.hexdigest(),
+    }
+
+
+class Model:
+    """A network named by JSON `settings`, fetched and loaded when it is first used."""
+
+    def __init__(self, settings: dict[str, Any], device: torch.device) -> None:
+        self.settings, self.device = settings, device
+        self.name: str = settings["name"]
+        self.family: str = settings["family"]
+        self.dim: int = settings["dim"]
+
+    @classmethod
+    def find(cls, name: str, device: torch.device) -> "Model":
+        """`name` is siglip, dinov2, or the id or folder of any model of those families."""
+        model = MODELS.get(name, name)
+        folder = fetch(model)
+        origin = (
+            {"name": str(folder), "revision": None}
+            if os.path.isdir(model)
+            else {"name": model, "revision": folder.name}
+        )
+        return cls(origin | _describe(folder), device)
+
+    @cached_property
+    def identity(self) -> str:
+        """The same weights are the same model, wherever they are kept."""
+        made_of = {k: v for k, v in self.settings.items() if k not in ("name", "revision")}
+        return f"{self.family} [{Bundle(made_of).fingerprint()[:16]}]"
+
+    @cached_property
+    def _folder(self) -> Path:
+        folder = fetch(self.name, self.settings["revision"])
+        if changed := [k for k, v in _describe(folder).items() if v != self.settings[k]]:
+            raise BrgpuError(
+                f"The model in {folder} is not the {self.identity} that was used before: its "
+                f"{changed[0]} changed."
+            )
+        return folder
+
+    @cached_property
+    def vision(self) -> "Vision":
+        """Its image network."""
+        from brgpu.features.vision import Vision
+
+        return Vision(self._folder, self.device)
+
+    @cached_property
+    def text(self) -> tuple[Any, Any]:
+        """SigLIP's tokeniser and text network."""
+        with _quiet_transformers() as transformers:
+            tokeniser = transformers.AutoTokenizer.from_pretrained(self._folder)
+            # In float32 the weights are mapped, not converted, and one text is cheap anyway.
+            network, report = transformers.SiglipTextModel.from_pretrained(
+                self._folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+            )
+        if missing := report["missing_keys"]:
+            raise BrgpuError(f"The model in {self._folder} lacks weights, such as {min(missing)}.")
+        return tokeniser, network.to(self.device).eval().requires_grad_(False)
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[Any]:
+def _quiet_transformers() -> Iterator[Any]:
     """The `transformers` module, without bars or reports on the half of a model not loaded."""
     import transformers
 
@@ -112,16 +183,3 @@ def quiet_transformers() -> Iterator[Any]:
         logs.set_verbosity(level)
         if bars:
             logs.enable_progress_bar()
-
-
-def load_network(kind: str, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
-    """A frozen model of the `transformers` class named `kind`."""
-    with quiet_transformers() as transformers:
-        network, report = getattr(transformers, kind).from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, output_loading_info=True
-        )
-    if report["missing_keys"]:
-        raise BrgpuError(
-            f"The model in {folder} lacks weights, such as {min(report['missing_keys'])}."
-        )
-    return network.to(device).eval().requires_grad_(False)

@@ -15,8 +15,8 @@ from torch import Tensor
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.colour import from_array
 from brgpu.images.decode import Fit, Size, decode, make_upright, opened, upright_size
-from brgpu.images.video import frame_at
-from brgpu.images.walk import File, find_images
+from brgpu.images.video import frame_at, sample_frames
+from brgpu.images.walk import File, find_images, is_video
 from brgpu.storage.atomic import PathLike
 
 #: A path (a hit is one), a PIL image, a (C, H, W) tensor, an (H, W, C) array or a `Crop`.
@@ -46,6 +46,17 @@ class Crop:
 
     image: Source
     box: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The frame that a video shows at `time` seconds. It can be used wherever an image can."""
+
+    path: str
+    time: float
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 def is_path(source: object) -> TypeGuard[PathLike]:
@@ -132,14 +143,31 @@ def as_list(sources: Any) -> list[Any]:
     return list(sources) if isinstance(sources, Iterable) and not is_path(sources) else [sources]
 
 
-def expand(sources: Any) -> Iterator[tuple[Source | ImageError, bool]]:
+def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[Source | ImageError, bool]]:
     """Yield each image among `sources`, and whether it was found in a folder, not named itself."""
     for source in as_list(sources):
         if is_path(source) and not os.path.isfile(source):
-            for found in find_images([source]):
+            for found in find_images([source], video=video):
                 yield found.path if isinstance(found, File) else found, True
         else:
             yield source, False
+
+
+def pictures(
+    source: Source | ImageError, in_folder: bool
+) -> Iterator[tuple[Any, Source | ImageError, bool]]:
+    """One of `expand`'s pairs or, for a video, its frames: what each is, what to load, and the flag.
+
+    A video that breaks off counts as found in a folder, so that its good part is not lost.
+    """
+    if not (is_still_file(source) and is_video(path := os.fspath(source))):
+        yield source, source, in_folder
+        return
+    try:
+        for frame in sample_frames(path):
+            yield Moment(path, frame.time), frame.image, (in_folder := True)
+    except ImageError as error:
+        yield source, error, in_folder
 
 
 def in_background(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U | ImageError]:

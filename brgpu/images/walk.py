@@ -3,8 +3,9 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from brgpu.errors import BrgpuError, ImageError, MissingError
 from brgpu.storage.atomic import PathLike
@@ -28,8 +29,7 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM
 _SYSTEM_FOLDERS = frozenset({"@eaDir", "__MACOSX", "$RECYCLE.BIN", "#recycle", "lost+found"})
 
 
-@dataclass(frozen=True, slots=True)
-class File:
+class File(NamedTuple):
     """A file that a walk found."""
 
     path: str
@@ -62,11 +62,12 @@ def walk(
     """Yield the media under `roots` in name order, and an error for what cannot be reached.
 
     Links are followed last, so that a file goes by its own name if it has one here. With `once`,
-    each real file comes once. Hidden files and folders are passed over. A root that is a file is
-    taken whatever its name.
+    each real file comes once, and exported copies not at all. Hidden files and folders are passed
+    over. A root that is a file is taken whatever its name.
     """
     seen: set[str] = set()  # real paths of folders, and of files reached other than by their folder
     links: list[str] = []
+    file_folders: set[str] = set()  # the folders of those files
 
     def visit(path: str, real: str, *, named: bool, listed: bool) -> Iterator[File | ImageError]:
         if real in seen:
@@ -79,23 +80,33 @@ def walk(
             elif stat.S_ISREG(info.st_mode) and (named or _is_media(path, video)):
                 if not listed:
                     seen.add(real)
+                    file_folders.add(os.path.dirname(real))
                 yield File(path, info.st_size, info.st_mtime_ns)
         except OSError as error:
             dead = isinstance(error, FileNotFoundError) and os.path.islink(path)
             yield ImageError(path, "dead link" if dead else error.strerror or str(error))
 
     def enter(folder: str, real: str, named: bool) -> Iterator[File | ImageError]:
-        with os.scandir(folder) as entries:
-            ordered = sorted(entries, key=lambda entry: entry.name)
-        if not named and any(entry.name == IGNORE_MARK for entry in ordered):
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=attrgetter("name"))
+        if once and not named and IGNORE_MARK in map(attrgetter("name"), entries):
             return
-        for entry in ordered:
-            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+        for entry in entries:
+            if (name := entry.name)[0] == "." or name in _SYSTEM_FOLDERS:
                 continue
             if entry.is_symlink():
                 links.append(entry.path)
-            else:
-                yield from visit(entry.path, real + os.sep + entry.name, named=False, listed=True)
+                continue
+            if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES and real not in file_folders:
+                try:  # nearly every entry goes this way, at a third of the cost of `visit`
+                    info = entry.stat()
+                except OSError:
+                    pass
+                else:
+                    if stat.S_ISREG(info.st_mode):
+                        yield File(entry.path, info.st_size, info.st_mtime_ns)
+                        continue
+            yield from visit(entry.path, real + os.sep + name, named=False, listed=True)
 
     def follow(path: str, *, named: bool) -> Iterator[File | ImageError]:
         real = os.path.realpath(path)
@@ -116,10 +127,19 @@ def _is_listed(path: str, video: bool) -> bool:
     return not Path(path).name.startswith(".") and os.path.isfile(path) and _is_media(path, video)
 
 
-def find_images(roots: Iterable[PathLike], *, video: bool = False) -> list[File | ImageError]:
-    """`walk`, but a root without any image is an error."""
-    roots = list(roots)
+def walk_files(folder: PathLike) -> list[str]:
+    """Every name of an image in a dataset's folder, even among exported copies."""
+    return [found.path for found in walk([folder], once=False) if isinstance(found, File)]
+
+
+def require_images(roots: Iterable[PathLike], *, video: bool = False) -> None:
+    """A root without any image is an error."""
     for root in roots:
         if not any(isinstance(found, File) for found in walk([root], video=video)):
             raise BrgpuError(f"There are no images in {os.fspath(root)}.")
+
+
+def find_images(roots: Iterable[PathLike], *, video: bool = False) -> list[File | ImageError]:
+    """`walk`, after `require_images`."""
+    require_images(roots := list(roots), video=video)
     return list(walk(roots, video=video))

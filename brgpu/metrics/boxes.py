@@ -31,15 +31,16 @@ class Ranked:
     positives: int
 
 
-def iou(a: Array, b: Array) -> Array:
-    """(N, 4), (M, 4) xyxy -> (N, M) intersection over union."""
+def iou(a: Array, b: Array, *, own: bool = False) -> Array:
+    """(N, 4), (M, 4) xyxy -> (N, M) intersection over union or, with `own`, over a's area."""
     shared = (
         (np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]))
         .clip(0)
         .prod(2)
     )
     area_a, area_b = ((v[:, 2:] - v[:, :2]).prod(1) for v in (a, b))
-    result: Array = shared / np.maximum(area_a[:, None] + area_b - shared, 1e-12)
+    whole = area_a[:, None] if own else area_a[:, None] + area_b - shared
+    result: Array = shared / np.maximum(whole, 1e-12)
     return result
 
 
@@ -48,8 +49,11 @@ def _match(found: Boxes, truth: Entry, least: float) -> Array:
     verdicts = np.zeros(len(found.labels), np.int8)
     if not len(verdicts) or not truth.names:
         return verdicts
-    overlaps = iou(found.boxes.double().numpy(), truth.boxes.double().numpy())
-    overlaps[np.array(found.labels)[:, None] != np.array(truth.names)] = -1
+    boxes, objects = found.boxes.double().numpy(), truth.boxes.double().numpy()
+    same, crowd = np.array(found.labels)[:, None] == np.array(truth.names), np.array(truth.crowd)
+    overlaps = np.where(same & ~crowd, iou(boxes, objects), -1)
+    if crowd.any():
+        verdicts[(same & crowd & (iou(boxes, objects, own=True) >= least)).any(1)] = -1
     order = np.argsort(-found.scores.numpy(), kind="stable")
     order = order[overlaps.max(1)[order] >= least]
     objects = overlaps.argmax(1)[order]

@@ -8,7 +8,7 @@ from brgpu.errors import BrgpuError
 
 Array = np.ndarray[Any, Any]
 
-METRICS = ("voc07", "voc10")
+METRICS = ("voc07", "voc10", "coco")
 
 
 def check_metric(metric: str) -> None:
@@ -24,7 +24,7 @@ def precision_recall(correct: Array, positives: int) -> tuple[Array, Array]:
 
 
 def average_precision(correct: Array, positives: int, metric: str = "voc07") -> float:
-    """AP from 0 to 1: `voc07` at 11 recall levels, and `voc10` at all of them.
+    """AP from 0 to 1: `voc07` at 11 recall levels, `coco` at 101, and `voc10` at all of them.
 
     >>> average_precision(np.array([True, False, False, True]), 4, "voc10")
     0.375
@@ -32,8 +32,9 @@ def average_precision(correct: Array, positives: int, metric: str = "voc07") -> 
     check_metric(metric)
     precision, recall = precision_recall(correct, positives)
     envelope = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
-    if metric == "voc07":
-        return float(envelope[np.searchsorted(recall, np.arange(0, 1.1, 0.1))].mean())
+    if metric != "voc10":
+        levels = np.arange(0, 1.1, 0.1) if metric == "voc07" else np.linspace(0, 1, 101)
+        return float(envelope[np.searchsorted(recall, levels)].mean())
     return float(envelope[:-1] @ np.diff(recall, prepend=0))
 
 

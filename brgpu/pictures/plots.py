@@ -18,7 +18,14 @@ def _canvas(title: str, x: str, y: str, width: float = 6.4) -> Any:
 
 
 def _finish(axes: Any) -> Image.Image:
-    axes.legend(frameon=False, fontsize="small")
+    parts = axes.containers or axes.lines  # given by hand, so that a name may start with "_"
+    place = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(parts) > 6 else {}
+    labels = [part.get_label() for part in parts]
+    legend = axes.legend(
+        parts, labels, frameon=False, fontsize="small", ncols=1 + len(parts) // 21, **place
+    )
+    for text in [*legend.get_texts(), *axes.get_xticklabels(), axes.title]:
+        text.set_parse_math(False)
     axes.figure.savefig(buffer := io.BytesIO(), format="png")
     return Image.open(buffer).convert("RGB")
 
@@ -46,6 +53,10 @@ def line_plot(
 ) -> Image.Image:
     """Each series' x and y values, in a matplotlib `style`."""
     axes = _canvas(title, x, y)
+    if len(series) > 10:
+        from matplotlib import colormaps
+
+        axes.set_prop_cycle(color=colormaps["tab20"](range(20)))
     for name, points in series.items():
         axes.plot(*points, style, label=name, alpha=0.5 if style == "." else 1)
     if log_x:

@@ -1,5 +1,6 @@
 """Creating an index and writing to it: the steps round `ingest`."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,33 +11,39 @@ from typing import Any
 import torch
 
 from brgpu.encoding.encoder import Encoder
-from brgpu.encoding.registry import is_fitted_on_photos, make_encoder
+from brgpu.encoding.registry import is_fitted_on_photos, make_encoder, restore_encoder
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.pretrained import MODELS
+from brgpu.features.team import Team
 from brgpu.images.load import Source, as_list, load_image, longest_side
 from brgpu.images.video import sample_frames
-from brgpu.images.walk import File, find_images, is_video
+from brgpu.images.walk import File, is_video, require_images, walk
 from brgpu.retrieval import store
 from brgpu.retrieval.ingest import Ingest, Report, add_vectors
+from brgpu.retrieval.prune import prune_hidden
 from brgpu.retrieval.quantisers import update_codes
-from brgpu.storage.atomic import PathLike
+from brgpu.retrieval.reading import Reader
+from brgpu.storage.atomic import PathLike, require_writable
 
 DEFAULT_ENCODER = "siglip"
 
 _FIT_FRAMES = 200  # stills to fit a vocabulary on, where a collection has few photos
 
-Found = list[File | ImageError]
+_FEW_PHOTOS = 200  # a vocabulary from fewer serves a larger collection badly
+
+log = logging.getLogger("brgpu")
 
 
-def find_files(folders: Any) -> tuple[list[str], Found]:
-    """The absolute roots, and the media under them."""
+def find_roots(folders: Any) -> list[str]:
+    """Absolute paths, each with some media under it."""
     if not (roots := [os.path.abspath(folder) for folder in as_list(folders)]):
         raise BrgpuError("No folder or file was given.")
-    return roots, find_images(roots, video=True)
+    require_images(roots, video=True)
+    return roots
 
 
-def _stills(found: Found) -> list[Source]:
-    paths = [file.path for file in found if isinstance(file, File)]
+def _stills(roots: list[str]) -> list[Source]:
+    paths = [file.path for file in walk(roots, video=True) if isinstance(file, File)]
     stills: list[Source] = [path for path in paths if not is_video(path)]
     videos = (
         [path for path in paths if is_video(path)][:_FIT_FRAMES]
@@ -51,13 +58,15 @@ def _stills(found: Found) -> list[Source]:
 
 
 def create_for_files(
-    path: Path, choice: Encoder | PathLike | None, found: Found, device: torch.device
+    path: Path, choice: Encoder | PathLike | None, roots: list[str], device: torch.device
 ) -> Encoder:
     """Make an empty index, and return its encoder, fitted on the files if it needs that."""
     store.require_free(path)
+    require_writable(path)
     choice = choice or DEFAULT_ENCODER
-    encoder = make_encoder(choice, _stills(found) if is_fitted_on_photos(choice) else [], device)
-    store.create(path, encoder.dim, encoder)
+    stills = _stills(roots) if is_fitted_on_photos(choice) else []
+    encoder = make_encoder(choice, stills, device)
+    store.create(path, encoder.dim, encoder, len(stills) or None)
     return encoder
 
 
@@ -78,18 +87,40 @@ def check_same_encoder(
         )
 
 
-def add_files(path: Path, encoder: Encoder | None, roots: list[str], found: Found) -> Report:
-    """Bring the index up to date with what was found under `roots`."""
+def add_files(
+    path: Path, encoder: Encoder | None, roots: list[str], team: Team, prune: bool
+) -> Report:
+    """Bring the index up to date with what is under `roots`. The `team`'s leader calls this."""
     if encoder is None:
         raise BrgpuError(f"The index {path} holds bare vectors, and has no encoder for files.")
     with store.writing(path) as writer:
-        report = Ingest(writer, encoder).run(roots, found)
+        team.share(encoder.bundle.to(torch.device("cpu")) if team.size > 1 else None)
+        team.jobs = Reader(encoder).jobs
+        report = Ingest(writer, team, roots).run(walk(roots, video=True))
         if not len(writer) and report.skipped:
             raise BrgpuError(
                 "No file could be read. {}: {}".format(*next(iter(report.skipped.items())))
             )
+        if prune:
+            report.pruned = prune_hidden(writer, report.skipped)
         update_codes(writer, encoder.device)
+        seen = writer.meta.get("fitted_on") or _FEW_PHOTOS
+        if report.added and seen < min(_FEW_PHOTOS, len(writer) / 3):
+            log.warning(
+                "The vocabulary was fitted on only %d of these %d items. To refit it, index them "
+                "with --encoder %s and a new --out; this index and its concepts stay as they are.",
+                seen,
+                len(writer),
+                encoder.name,
+            )
     return report
+
+
+def help_leader(team: Team) -> None:
+    """What the other ranks do during `add_files`."""
+    if bundle := team.share(None):
+        team.jobs = Reader(restore_encoder(bundle, team.device)).jobs
+        team.serve()
 
 
 def add_matrix(

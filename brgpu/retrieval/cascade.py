@@ -4,7 +4,8 @@ Each stage re-ranks the best of the stage before, and doubles that shortlist unt
 adds next to nothing. So a query that the short codes serve badly costs time, not results.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 
 import torch
@@ -67,8 +68,9 @@ def narrow(
 class Cascade:
     """Searches one state of an index."""
 
-    def __init__(self, store: Store, hidden: Tensor, device: torch.device) -> None:
-        self.store, self.device, self._hidden = store, device, hidden.to(device)
+    def __init__(self, store: Store, hidden: Tensor, devices: Sequence[torch.device]) -> None:
+        self.store, self.device, self._devices = store, devices[0], devices
+        self._hidden, self._lock = hidden.to(self.device), threading.Lock()
         self._unmoved = [store.vectors.column, store.fine, store.coarse]
 
     @cached_property
@@ -77,7 +79,7 @@ class Cascade:
 
     @cached_property
     def _scanner(self) -> Scanner | None:
-        return make_scanner(self.store.coarse, self.device)
+        return make_scanner(self.store.coarse, self.device) if len(self._devices) == 1 else None
 
     def visible(self, first: int = 0, last: int | None = None) -> Tensor:
         """The rows in a range that are not hidden."""
@@ -123,8 +125,9 @@ class Cascade:
         watched: int = WATCHED,
     ) -> tuple[Tensor, Tensor]:
         """The best k visible rows, of all or `among` these, and their exact scores."""
-        while self._unmoved:  # only now, so that opening an index reads nothing
-            self._unmoved.pop().move_to(self.device)
+        with self._lock:
+            while self._unmoved:  # only now, so that opening an index reads nothing
+                self._unmoved.pop().spread(self._devices)
         score = partial(self.store.vectors.score, weights)
         coded = 0 if exact else len(self.store.coarse)
         if among is None:

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from brgpu.errors import BrgpuError
 from brgpu.retrieval.shards import Extent
-from brgpu.storage.bundle import FORMAT_VERSION, check_version
+from brgpu.storage.bundle import VERSIONS, check_version
 
 NAME = "catalogue.sqlite"
 
 _APPLICATION = int.from_bytes(b"brgp")
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION};
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = {VERSIONS["index"]};
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE shards (name TEXT, number INT, rows INT, crc INT, PRIMARY KEY (name, number));
 CREATE TABLE files (
@@ -47,6 +47,11 @@ class Record:
     mtime: int | None = None
     digest: bytes | None = None
     hidden: bool = False
+
+    @property
+    def name(self) -> str:
+        """Its path, as Python names files."""
+        return os.fsdecode(self.path)
 
     @property
     def rows(self) -> range:
@@ -118,6 +123,36 @@ class Catalogue:
     def visible(self) -> Iterator[Record]:
         """The records that can be found."""
         return self._records("NOT hidden")
+
+    def stamps(self) -> Iterable[tuple[bytes, int, int, int]]:
+        """Each visible file's path, size, time and first row."""
+        return self._db.execute("SELECT path, size, mtime, first FROM files WHERE NOT hidden")
+
+    def hidden_records(self) -> Iterator[Record]:
+        """Those of files that are gone or have changed."""
+        return self._records("hidden")
+
+    def twins(self, digest: bytes, path: str) -> list[Record]:
+        """A few records with this content: those most likely to be the file at `path`, or free."""
+        name = os.fsencode(os.sep + os.path.basename(path))
+        order = "path = ? DESC, substr(path, ?) = ? DESC, hidden DESC, first LIMIT 16"
+        return [
+            *self._records(
+                f"digest = ? ORDER BY {order}", digest, os.fsencode(path), -len(name), name
+            )
+        ]
+
+    def renumber(self, deleted: Iterable[Record], numbers: np.ndarray[Any, Any]) -> None:
+        """Delete records, and give each other row r the lower or equal number `numbers[r]`."""
+        spans = [(record.first, record.first + record.count - 1) for record in deleted]
+        self._db.execute("PRAGMA secure_delete = ON")
+        self._db.create_function("renumbered", 1, lambda row: int(numbers[row]))
+        for table, key in (("files", "first"), ("frames", "row")):
+            self._db.executemany(f"DELETE FROM {table} WHERE {key} BETWEEN ? AND ?", spans)
+            # Through negative numbers, so that no two rows ever share one.
+            self._db.execute(f"UPDATE {table} SET {key} = -1 - renumbered({key})")
+            self._db.execute(f"UPDATE {table} SET {key} = -1 - {key}")
+        self._db.execute(f"PRAGMA user_version = {VERSIONS['index']}")
 
     def hidden(self) -> Tensor:
         """The items of files that are gone or have changed."""
@@ -211,5 +246,5 @@ def transaction(folder: Path, *, write: bool = False) -> Iterator[Catalogue]:
             db.execute("BEGIN")
         if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
             raise sqlite3.DatabaseError("not a brgpu catalogue")
-        check_version(folder, db.execute("PRAGMA user_version").fetchone()[0])
+        check_version(folder, "index", db.execute("PRAGMA user_version").fetchone()[0])
         yield Catalogue(db)

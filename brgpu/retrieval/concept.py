@@ -75,6 +75,6 @@ class Concept:
     @classmethod
     def load(cls, path: PathLike) -> "Concept":
         """Read what `save` wrote."""
-        bundle = Bundle.load(path, "concept")
-        fields: dict[str, Any] = bundle.settings | bundle.tensors
-        return cls(**fields)
+        with Bundle.opened(path, "concept") as bundle:
+            fields: dict[str, Any] = bundle.settings | bundle.tensors
+            return cls(**fields)

@@ -18,7 +18,8 @@ from brgpu.images.walk import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from brgpu.progress import progress
 from brgpu.retrieval import catalogue
 from brgpu.retrieval.hits import Hit
-from brgpu.retrieval.ingest import as_matrix, content_digest, float_blocks
+from brgpu.retrieval.matrices import as_matrix, float_blocks
+from brgpu.retrieval.reading import content_digest
 from brgpu.retrieval.snapshot import Snapshot
 from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache
@@ -65,7 +66,7 @@ def _listed(examples: Any, dim: int) -> list[Any]:
 def item_id(example: Any, snapshot: Snapshot) -> int | None:
     """The id of an example that is an item of this index."""
     if isinstance(example, Hit):
-        return example.id if example.index_id == snapshot.store.meta["id"] else None
+        return example.id if example.index_id == snapshot.store.numbering else None
     if isinstance(example, Tensor | np.ndarray) and example.ndim == 0:
         example = example.item()
     return int(example) if isinstance(example, Integral) and not isinstance(example, bool) else None

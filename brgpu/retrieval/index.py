@@ -14,20 +14,21 @@ from torch import Tensor
 
 from brgpu.devices import Device, choose_device
 from brgpu.encoding.encoder import Encoder
-from brgpu.encoding.registry import restore_encoder
+from brgpu.encoding.registry import load_encoder
 from brgpu.errors import BrgpuError
+from brgpu.features.team import Team, gathered
 from brgpu.images.load import as_list, expand, is_path
 from brgpu.retrieval import building, catalogue, learning, store
 from brgpu.retrieval.concept import Concept, same_vectors
 from brgpu.retrieval.examples import check_text, example_vectors, item_id
 from brgpu.retrieval.hits import Hit, Hits
-from brgpu.retrieval.ingest import Report, as_matrix, float_blocks
+from brgpu.retrieval.ingest import Report
 from brgpu.retrieval.instance import ENOUGH_INLIERS, Verifier
+from brgpu.retrieval.matrices import as_matrix, float_blocks
 from brgpu.retrieval.ranking import rank
 from brgpu.retrieval.senses import find_senses
 from brgpu.retrieval.snapshot import Snapshot
 from brgpu.storage.atomic import PathLike
-from brgpu.storage.bundle import Bundle
 
 _BARE_DUPLICATES = 0.98  # the cosine at which an index of bare vectors folds
 
@@ -43,8 +44,11 @@ class Sense:
 class Index:
     """A searchable collection in a folder. Each call sees the last commit, from any process."""
 
-    def __init__(self, path: PathLike, device: Device = None) -> None:
-        self.path, self.device = Path(os.path.abspath(path)), choose_device(device)
+    def __init__(self, path: PathLike, device: Device | list[Device] = None) -> None:
+        self._devices = [
+            choose_device(d) for d in (device if isinstance(device, list) else [device])
+        ]
+        self.path, self.device = Path(os.path.abspath(path)), self._devices[0]
         #: What the last `build` or `add` of this object did.
         self.report = Report()
         store.require(self.path)
@@ -53,8 +57,8 @@ class Index:
         self._meta = self.snapshot().store.meta
 
     @classmethod
-    def open(cls, path: PathLike, *, device: Device = None) -> "Index":
-        """Open an index. Its vectors are mapped, not read."""
+    def open(cls, path: PathLike, *, device: Device | list[Device] = None) -> "Index":
+        """Open an index. Its vectors are mapped, not read. A list of cards shares the search."""
         return cls(path, device)
 
     @classmethod
@@ -64,23 +68,31 @@ class Index:
         out: PathLike,
         *,
         encoder: Encoder | PathLike | None = None,
+        prune: bool = False,
+        distributed: bool = False,
         device: Device = None,
     ) -> "Index":
         """Index the photos and videos in `folders`. If `out` is an index, add what is new to it.
 
         `encoder` is siglip (the default), dinov2, bow, bow300, fisher, picodes, a model id or
         folder, another index's `encoder`, or a file that one was saved to.
+        With `prune`, the items of files that are gone are deleted, and the others get new ids.
+        With `distributed`, every process that `torchrun` started makes this call, and helps.
         """
-        path, chosen = Path(os.path.abspath(out)), choose_device(device)
-        roots, found = building.find_files(folders)
-        if store.exists(path):
-            index = cls(path, chosen)
-            building.check_same_encoder(index.encoder, encoder, index.encoder_identity)
-        else:
-            made = building.create_for_files(path, encoder, found, chosen)
-            index = cls(path, chosen)
-            index.encoder = made
-        index.report = building.add_files(path, index.encoder, roots, found)
+        path = Path(os.path.abspath(out))
+        with gathered(distributed, device) as team:
+            if not team.leads:
+                building.help_leader(team)
+                return cls(path, team.device)
+            roots = building.find_roots(folders)
+            if store.exists(path):
+                index = cls(path, team.device)
+                building.check_same_encoder(index.encoder, encoder, index.encoder_identity)
+            else:
+                made = building.create_for_files(path, encoder, roots, team.device)
+                index = cls(path, team.device)
+                index.encoder = made
+            index.report = building.add_files(path, index.encoder, roots, team, prune)
         return index
 
     @classmethod
@@ -103,7 +115,8 @@ class Index:
         """Add folders or files or, to an index of vectors, an (n, D) batch."""
         more = more if isinstance(more, Tensor | np.ndarray) else as_list(more)
         if isinstance(more, list) and all(map(is_path, more)):
-            self.report = building.add_files(self.path, self.encoder, *building.find_files(more))
+            roots, alone = building.find_roots(more), Team(self.device)
+            self.report = building.add_files(self.path, self.encoder, roots, alone, False)
         elif self.encoder:
             raise BrgpuError(
                 f"This index holds {self.encoder_identity} vectors of files; give it folders or "
@@ -124,7 +137,7 @@ class Index:
             if known and known["id"] != meta.get("id"):
                 raise BrgpuError(f"The index {self.path} was replaced by another; open it again.")
             if self._state is None or known != meta:
-                self._state = Snapshot(self.path, source, self.device)
+                self._state = Snapshot(self.path, source, self._devices)
             return self._state
 
     @cached_property
@@ -134,7 +147,7 @@ class Index:
             return None
         if not (path := self.path / store.ENCODER).exists():
             raise BrgpuError(f"The index {self.path} is damaged: {store.ENCODER} is missing.")
-        encoder = restore_encoder(Bundle.load(path, "encoder"), self.device)
+        encoder = load_encoder(path, self.device)
         self._check(encoder.identity, store.ENCODER)
         return encoder
 

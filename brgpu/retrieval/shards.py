@@ -1,7 +1,7 @@
 """Rows of bytes in append-only files, of which the catalogue says how much is committed."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -31,6 +31,7 @@ class Column:
     def __init__(self, folder: Path, name: str, width: int, extents: list[Extent]) -> None:
         self.folder, self.name, self.width, self.extents = folder, name, width, extents
         self._shards: list[Tensor] = []
+        self._parts: list[Tensor] = []  # where searches read, if not in the shards
         self._unsynced: set[Path] = set()
         self._verified = False
 
@@ -55,10 +56,16 @@ class Column:
             self._shards.append(torch.from_numpy(mapped))
         return self._shards
 
-    def move_to(self, device: torch.device) -> None:
-        """Keep the rows on `device` if they take at most half its free memory."""
-        if 2 * len(self) * self.width <= spare_bytes(device):
-            self._shards = [shard.to(device) for shard in self.map()]
+    def spread(self, devices: Sequence[torch.device]) -> None:
+        """Give each device an equal share of the rows, where that takes at most half its memory."""
+        share = len(self) * self.width // len(devices)
+        places = [own if 2 * share <= spare_bytes(own) else "cpu" for own in devices]
+        self._parts = [
+            part.to(place)
+            for shard in self.map()
+            for part, place in zip(shard.tensor_split(len(places)), places, strict=True)
+            if len(part)
+        ]
 
     def blocks(self, rows: int = 2**16) -> Iterator[Tensor]:
         """All rows in order, read from the files, each of which is checked at its end."""
@@ -76,25 +83,24 @@ class Column:
         """Itself, once the mapped rows have been checked against their checksums."""
         if not self._verified:
             for number, (shard, extent) in enumerate(zip(self.map(), self.extents, strict=True)):
-                if zlib.crc32(shard.cpu().numpy().data) != extent.crc:
+                if zlib.crc32(shard.numpy().data) != extent.crc:
                     raise self.damage(number, "fails its checksum")
             self._verified = True
         return self
 
     def apply(self, function: Callable[[Tensor, Tensor, int], Tensor], rows: Tensor) -> Tensor:
         """function(shard, rows in it, its first row), in the order and device of `rows`."""
-        shards = self.map() or [torch.empty(0, self.width, dtype=torch.uint8)]
+        shards = self._parts or self.map() or [torch.empty(0, self.width, dtype=torch.uint8)]
         if len(shards) == 1:
             return function(shards[0], rows.to(shards[0].device), 0).to(rows.device)
         ordered, order = rows.sort()
         starts = [0, *accumulate(len(shard) for shard in shards[:-1])]
         parts = ordered.tensor_split(torch.searchsorted(ordered, rows.new_tensor(starts[1:])).cpu())
-        results = torch.cat(
-            [
-                function(shard, (part - first).to(shard.device), first).to(rows.device)
-                for shard, part, first in zip(shards, parts, starts, strict=True)
-            ]
-        )
+        launched = [  # on all cards, before any result is waited for
+            function(shard, (part - first).to(shard.device), first)
+            for shard, part, first in zip(shards, parts, starts, strict=True)
+        ]
+        results = torch.cat([own.to(rows.device) for own in launched])
         return torch.empty_like(results).index_copy_(0, order, results)
 
     def read(self, rows: Tensor) -> Tensor:

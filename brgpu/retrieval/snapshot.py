@@ -27,17 +27,17 @@ _FIRST_NEUTRAL = colour_number("brown")
 
 
 class Snapshot:
-    """One commit of an index, on a device."""
+    """One commit of an index, spread over some devices, of which the first leads."""
 
-    def __init__(self, folder: Path, source: Catalogue, device: torch.device) -> None:
-        self.store, self.device = Store(folder, source), device
+    def __init__(self, folder: Path, source: Catalogue, devices: Sequence[torch.device]) -> None:
+        self.store, self.device = Store(folder, source), devices[0]
         hidden = source.hidden()
         if len(hidden) and not 0 <= hidden.min() <= hidden.max() < len(self.store):
             raise BrgpuError(
                 f"The index {folder} is damaged: its catalogue lists items that it lacks."
             )
         self.count = len(self.store) - len(hidden)
-        self.cascade = Cascade(self.store, hidden, device)
+        self.cascade = Cascade(self.store, hidden, devices)
         self._pools: dict[int, Pool] = {}
         self._folders: tuple[tuple[str, ...], Tensor] = (), hidden  # the last filter, and its mask
 
@@ -76,6 +76,7 @@ class Snapshot:
             "items": self.count,
             "hidden": len(self.store) - self.count,
             "encoder": self.store.meta["encoder"],
+            **({"vocabulary from photos": n} if (n := self.store.meta.get("fitted_on")) else {}),
             "dimensions": self.store.vectors.dim,
             "cascade": bool(self.store.trained_on),
             "bytes": sum(path.stat().st_size for path in self.store.folder.iterdir()),
@@ -88,7 +89,7 @@ class Snapshot:
         for item in items:
             if item is None:
                 raise BrgpuError("Items are given as hits or ids.")
-            if isinstance(item, Hit) and item.path and item.index_id != self.store.meta["id"]:
+            if isinstance(item, Hit) and item.path and item.index_id != self.store.numbering:
                 foreign.add((os.fsencode(item.path), item.time))
             else:
                 ids.append(item.id if isinstance(item, Hit) else item)
@@ -118,7 +119,7 @@ class Snapshot:
                 timing = source.timing(row) if record and record.digest else None
                 time, span = (timing[0], timing[1:]) if timing else (None, None)
                 path = os.fsdecode(record.path) if record else None
-                found.append(Hit(row, path, score, time, span, index_id=self.store.meta["id"]))
+                found.append(Hit(row, path, score, time, span, index_id=self.store.numbering))
         return found
 
     def image_of(self, example: Any) -> Any:

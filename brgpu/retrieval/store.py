@@ -31,7 +31,8 @@ _SETTINGS = {
     "codes": dict,
 }
 _DISPOSABLE = re.compile(
-    r"\.[0-9a-f]{16}\.part|(coarse|fine|quantisers)-\d+(-\d+\.bin|\.safetensors)"
+    r"\.[0-9a-f]{16}\.part|quantisers-\d+\.safetensors"
+    r"|(vectors|colours|coarse-\d+|fine-\d+)(\.\d+)?-\d+\.bin"
 )
 
 
@@ -46,22 +47,37 @@ class Store:
         self.folder, self.meta = folder, source.meta()
         if not all(isinstance(self.meta.get(key), kind) for key, kind in _SETTINGS.items()):
             raise BrgpuError(f"The index {folder} is damaged: {catalogue.NAME} lacks its settings.")
+        self.open(source)
+
+    def open(self, source: Catalogue) -> None:
+        """Take the columns that `meta` names."""
+        self.generation = int(self.meta.get("generation", 0))
+        #: What item ids are valid for: pruning gives the items new ones.
+        self.numbering = self.meta["id"] + self._suffix
         self.columns: dict[str, Column] = {}
-        kind = Bits if self.meta["binary"] else Vectors
-        self.vectors = kind(
-            self._column("vectors", kind.width(self.meta["dim"]), source), self.meta["dim"]
-        )
+        kind, dim = Bits if self.meta["binary"] else Vectors, self.meta["dim"]
+        self.vectors = kind(self._column("vectors", kind.width(dim), source), dim)
         self.colours = self._column("colours", len(COLOURS), source)
         self.open_codes(source)
 
+    @property
+    def _suffix(self) -> str:
+        return f".{self.generation}" if self.generation else ""
+
+    @property
+    def plain_columns(self) -> list[Column]:
+        """All but the vectors."""
+        return [self.colours, self.coarse, self.fine]
+
     def _column(self, name: str, width: int, source: Catalogue) -> Column:
+        name += self._suffix
         self.columns[name] = column = Column(self.folder, name, width, source.extents(name))
         column.map()
         return column
 
     def open_codes(self, source: Catalogue) -> None:
         """Take the columns of codes that `meta` names, in place of any others."""
-        self.columns = {name: self.columns[name] for name in ("vectors", "colours")}
+        self.columns = {column.name: column for column in (self.vectors.column, self.colours)}
         self.trained_on = int(self.meta["codes"].get("trained_on", 0))
         self.quantisers = self.folder / f"quantisers-{self.trained_on}.safetensors"
         self.coarse, self.fine = (
@@ -140,7 +156,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def create(folder: Path, dim: int, encoder: Encoder | None) -> None:
+def create(folder: Path, dim: int, encoder: Encoder | None, fitted_on: int | None = None) -> None:
     """Make an empty index. It exists from the moment that its catalogue does."""
     require_free(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -152,6 +168,7 @@ def create(folder: Path, dim: int, encoder: Encoder | None) -> None:
         "has_encoder": encoder is not None,
         "commit": 0,
         "codes": {},
+        "fitted_on": fitted_on,
     }
     with _locked(folder):
         require_free(folder)

@@ -5,6 +5,8 @@ Opening one runs no code from it.
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,14 +19,15 @@ from torch import Tensor
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.storage.atomic import PathLike, replacing
 
-FORMAT_VERSION = 1
+#: The format version that this release writes of each kind, where it is not 1. All earlier ones open.
+VERSIONS = {"detector": 2, "encoder": 2, "index": 2}
 
 
-def check_version(path: PathLike, version: int) -> None:
+def check_version(path: PathLike, kind: str, version: int) -> None:
     """Refuse what a later release wrote."""
-    if version > FORMAT_VERSION:
+    if version > (newest := VERSIONS.get(kind, 1)):
         raise BrgpuError(
-            f"{path} has format version {version}, but this brgpu reads up to {FORMAT_VERSION}; "
+            f"{path} has format version {version}, but this brgpu reads up to {newest}; "
             "upgrade brgpu."
         )
 
@@ -64,7 +67,7 @@ class Bundle:
         check_replaceable(path, kind)
         header = {
             "brgpu": kind,
-            "version": str(FORMAT_VERSION),
+            "version": str(VERSIONS.get(kind, 1)),
             "settings": json.dumps(self.settings),
             "sha256": self.fingerprint(),
         }
@@ -83,7 +86,7 @@ class Bundle:
         """Read a file of this `kind` to the CPU, and verify it."""
         if not Path(path).exists():
             raise MissingError(f"There is no {kind} at {path}.")
-        if (found := _kind_of(path)) != kind:
+        if (found := kind_of(path)) != kind:
             what = (
                 f"is a brgpu {found}, not a {kind}" if found else f"is damaged, or no brgpu {kind}"
             )
@@ -96,19 +99,30 @@ class Bundle:
             version, bundle = int(header["version"]), cls(json.loads(header["settings"]), tensors)
         except (KeyError, ValueError) as error:
             raise BrgpuError(f"{path} is damaged: its header cannot be read.") from error
-        check_version(path, version)
+        check_version(path, kind, version)
         if bundle.fingerprint() != header.get("sha256"):
             raise BrgpuError(f"{path} is damaged: its checksum does not match.")
         return bundle
 
+    @classmethod
+    @contextmanager
+    def opened(cls, path: PathLike, kind: str) -> Iterator["Bundle"]:
+        """`load`, for a block that takes it apart: a part that is missing is named as damage."""
+        bundle = cls.load(path, kind)
+        try:
+            yield bundle
+        except (KeyError, TypeError, AttributeError) as error:
+            raise BrgpuError(f"{path} is damaged: it is not laid out as a {kind} is.") from error
+
 
 def check_replaceable(path: PathLike, kind: str) -> None:
     """Refuse to write a bundle of this `kind` over any other file."""
-    if Path(path).exists() and _kind_of(path) != kind:
+    if Path(path).exists() and kind_of(path) != kind:
         raise BrgpuError(f"{path} exists and is not a brgpu {kind}; choose another name.")
 
 
-def _kind_of(path: PathLike) -> str | None:
+def kind_of(path: PathLike) -> str | None:
+    """What a file says that it is, if it is a bundle."""
     if not Path(path).is_file():
         return None
     try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,13 +11,25 @@ from platformdirs import user_cache_dir
 
 from brgpu.errors import BrgpuError
 from brgpu.storage.atomic import PathLike
-from brgpu.storage.bundle import Bundle
+from brgpu.storage.bundle import Bundle, kind_of
 
 
 def file_digest(path: PathLike) -> str:
     """SHA-256 of a file's bytes."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _limit() -> float:
+    return 1e9 * float(os.environ.get("BRGPU_CACHE_GB", "20"))
+
+
+def _trim(root: Path, limit: float) -> None:
+    """Delete the entries that were written longest ago, down to `limit` bytes."""
+    entries = [(path.stat(), path) for path in root.glob("[0-9a-f]" * 32 + "/[!.]*")]
+    for info, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        if (limit := limit - info.st_size) < 0 and kind_of(path) == "cache entry":
+            path.unlink()
 
 
 class Cache:
@@ -26,8 +39,10 @@ class Cache:
     """
 
     def __init__(self, *key: object) -> None:
-        root = Path(os.environ.get("BRGPU_CACHE") or user_cache_dir("brgpu"))
-        self.folder = root / Bundle({"key": key}).fingerprint()[:32]
+        self.folder = (
+            Path(os.environ.get("BRGPU_CACHE") or user_cache_dir("brgpu"))
+            / Bundle({"key": key}).fingerprint()[:32]
+        )
 
     def get(self, name: str) -> Bundle | None:
         """The entry, or None if it is absent or damaged."""
@@ -41,6 +56,9 @@ class Cache:
         with suppress(OSError, BrgpuError):
             (self.folder / name).unlink(missing_ok=True)
             entry.save(self.folder / name, "cache entry", durable=False)
+            size, limit = (self.folder / name).stat().st_size, _limit()
+            if random.SystemRandom().random() * limit < 20 * size:  # some 20 times a cacheful
+                _trim(self.folder.parent, limit)
 
     def get_or_make(self, name: str, make: Callable[[], Bundle]) -> Bundle:
         """The entry, made and stored first if need be."""

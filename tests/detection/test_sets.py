@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_iou
 
-from brgpu.detection.constraints import descend
+from brgpu.detection.svm.constraints import descend
 from brgpu.detection.overlap import cornered, max_overlap, min_overlap, union_box
 from brgpu.detection.partition import SCHEMES, make_partition, make_space
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from brgpu.detection.constraints import Constraints
+from brgpu.detection.svm.constraints import Constraints
 from brgpu.detection.settings import Settings
 from brgpu.svm.dual import Margins, solve_dual
 from brgpu.svm.linear import Pool, split_sgd

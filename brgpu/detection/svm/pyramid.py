@@ -6,7 +6,7 @@ from torch import Tensor
 
 from brgpu.detection.overlap import centred, union_box
 from brgpu.detection.settings import Settings
-from brgpu.detection.words import STEP
+from brgpu.detection.svm.words import STEP
 from brgpu.kernels import box_histograms as op
 
 _MODES = {"l2": op.COUNTS, "tf": op.SATURATED, "density": op.DENSITY, "root": op.ROOT}

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from brgpu.detection.overlap import max_overlap
-from brgpu.detection.partition import Partition
-from brgpu.detection.pyramid import Pyramid
-from brgpu.detection.ranking import Ranking, groups
+from brgpu.detection.partition import descend
 from brgpu.detection.refine import box_offsets, shift_boxes
 from brgpu.detection.search import search
 from brgpu.detection.settings import Settings
+from brgpu.detection.svm.pyramid import Pyramid
+from brgpu.detection.svm.ranking import Ranking, groups
 from brgpu.svm.dual import Margins
 
 _VIOLATED = 0.03  # smaller violations are not worth a constraint
@@ -56,25 +56,6 @@ class Constraints:
         """Eq. 9 minimises |w|^2 + C sum slack, which is twice the usual objective at C / 2."""
         cost = settings.c / 2 * torch.where(self.positive, 1.0, settings.negative_c)
         return Margins(self.positive, self.overlap.masked_fill(self.positive, 1), cost)
-
-
-def descend(partition: Partition, points: Tensor, spaces: Tensor) -> tuple[Tensor, ...]:
-    """Follow the ground-truth ranking to each of N legal points.
-
-    Returns all sets that it scores, as four tensors: the point's number, the (n, 8) set, whether
-    it is a leaf, and whether it is on the path.
-    """
-    owners, sets = torch.arange(len(points), device=points.device), partition.root(spaces)
-    levels = [(owners[:0], sets[:0], owners[:0].bool(), owners[:0].bool())]
-    while len(owners):
-        children, real = partition.split(sets, spaces[owners])
-        leaf = partition.is_leaf(children, spaces[owners, None])
-        inside = partition.contains(children, points[owners, None]) & real
-        inside &= inside.cumsum(1) == 1
-        each = owners[:, None].expand_as(real)
-        levels.append((each[real], children[real], leaf[real], inside[real]))
-        owners, sets = each[inside & ~leaf], children[inside & ~leaf]
-    return tuple(map(torch.cat, zip(*levels, strict=True)))
 
 
 class Miner:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from brgpu.detection.partition import make_space
-from brgpu.detection.pyramid import Pyramid
-from brgpu.detection.search import Score
+from brgpu.detection.refine import refine
+from brgpu.detection.search import Leaves, Score, Survey
 from brgpu.detection.settings import Settings
+from brgpu.detection.svm.pyramid import Pyramid
+from brgpu.detection.svm.words import images_per_batch
 from brgpu.errors import BrgpuError
 from brgpu.kernels.runtime import scratch_bytes
 from brgpu.storage.bundle import Bundle
@@ -73,6 +75,11 @@ class Ranking:
                 raise BrgpuError(f"This detector has its own {name}; pass it as {name}=.")
         self.ranker = self.own_ranker or _builtin(self.settings)
 
+    @property
+    def own(self) -> tuple[Ranker | None, TaskMap | None]:
+        """The user's own parts, which a file cannot hold."""
+        return self.own_ranker, self.own_tasks
+
     def spaces(self, sizes: Tensor, classes: Tensor) -> Tensor:
         """The (N, 5) search spaces of N classes in images of (N, 2) sizes."""
         return make_space(sizes, self.box_limits[classes])
@@ -115,6 +122,29 @@ class Ranking:
             return scores
 
         return score
+
+    @property
+    def images_per_batch(self) -> int:
+        """How many images to search together."""
+        return images_per_batch(self.settings.words)
+
+    def survey(self, maps: list[Tensor]) -> Survey:
+        """Prepare to search these word maps, with a lane for each image and class."""
+        pyramid, count = Pyramid(maps, self.settings), len(self.box_limits)
+        lanes = torch.arange(len(maps) * count, device=self.box_limits.device)
+        images, classes = lanes // count, lanes % count
+
+        def name(leaves: Leaves) -> tuple[Tensor, Tensor]:
+            partition, labels = self.settings.partition, classes[leaves.lanes]
+            boxes = partition.middle_box(leaves.sets)
+            for label, refiner in self.refiners.items():
+                rows = labels == label
+                x = pyramid.describe(images[leaves.lanes[rows]], partition.hull(leaves.sets[rows]))
+                boxes[rows] = refine(refiner, x, boxes[rows])
+            return labels, boxes
+
+        spaces = self.spaces(pyramid.sizes[images], classes)
+        return Survey(images, spaces, self.scorer(pyramid, images, classes), name)
 
     def bundle(self) -> Bundle:
         """Its tensors. The settings are stored by its owner."""

@@ -1,0 +1,105 @@
+"""The trained neural ranker, as a detector uses it."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from brgpu.detection.neural.evidence import Evidence, gather_evidence
+from brgpu.detection.neural.network import Network
+from brgpu.detection.neural.scene import Scene
+from brgpu.detection.partition import make_space
+from brgpu.detection.search import Leaves, Survey
+from brgpu.detection.settings import Settings
+from brgpu.detection.tokens import Tokens
+from brgpu.errors import BrgpuError
+from brgpu.kernels.runtime import scratch_bytes
+from brgpu.storage.bundle import Bundle
+
+_MOST_VOTES = 6000  # in one image: some 700 objects
+
+log = logging.getLogger("brgpu")
+
+
+@dataclass
+class NeuralRanking:
+    """All that a neural detector learns. A lane is an image, with all its classes."""
+
+    settings: Settings
+    network: Network
+    box_limits: Tensor  #: (3,): smallest side, least and greatest aspect
+    calibration: Tensor  #: (2,): a score is sigmoid(a logit + b)
+    own = None, None  #: no part is the user's own
+
+    @property
+    def images_per_batch(self) -> int:
+        """How many images to search together."""
+        return min(
+            256, max(1, scratch_bytes(self.box_limits.device) // (5 * self.settings.resolution**2))
+        )
+
+    def spaces(self, sizes: Tensor) -> Tensor:
+        """The (N, 5) search spaces in images of (N, 2) sizes."""
+        return make_space(sizes, self.box_limits.expand(len(sizes), 3))
+
+    @torch.no_grad()
+    def scene(self, maps: list[Tensor]) -> Scene:
+        """Run the dense pass on each (D, H, W) map, alone: no image depends on its batch."""
+        sizes = Tokens.step * self.box_limits.new_tensor([m.shape[:0:-1] for m in maps])
+        rows, columns = (max(m.shape[axis] for m in maps) for axis in (1, 2))
+        pooled, votes = [], []
+        for tokens, size in zip(maps, sizes, strict=True):
+            dense = self.network.dense(tokens.permute(1, 2, 0).contiguous()[None])
+            margins = 0, 0, 0, columns - tokens.shape[2], 0, rows - tokens.shape[1]
+            pooled.append(F.pad(dense.pooled, margins))
+            votes.append(vars(gather_evidence(dense, size, _MOST_VOTES)))
+            if (dense.logits > -1).sum() > _MOST_VOTES:
+                log.warning("An image is too crowded to find all its objects; cut it into parts.")
+        evidence = {
+            name: pad_sequence(
+                [own[name][0] for own in votes], True, -torch.inf if name == "logits" else 0
+            )
+            for name in votes[0]
+        }
+        return Scene(
+            self.network,
+            self.settings.partition,
+            torch.cat(pooled),
+            Evidence(**evidence),
+            self.spaces(sizes),
+        )
+
+    def survey(self, maps: list[Tensor]) -> Survey:
+        """Prepare to search these maps."""
+        scene, (slope, shift) = self.scene(maps), self.calibration
+
+        def score(lanes: Tensor, sets: Tensor, leaf: Tensor) -> Tensor:
+            return (slope * scene.judge(lanes, sets, leaf).logits + shift).sigmoid()
+
+        def name(leaves: Leaves) -> tuple[Tensor, Tensor]:
+            every = torch.ones_like(leaves.lanes, dtype=torch.bool)
+            return leaves.columns, scene.judge(leaves.lanes, leaves.sets, every).boxes
+
+        return Survey(torch.arange(len(maps), device=slope.device), scene.spaces, score, name)
+
+    def bundle(self) -> Bundle:
+        """Its tensors. The settings are stored by its owner."""
+        bundle = Bundle({}, {"box_limits": self.box_limits, "calibration": self.calibration})
+        weights = self.network.state_dict()
+        bundle.put("network", Bundle({}, {k: v.bfloat16() for k, v in weights.items()}))
+        return bundle
+
+    @classmethod
+    def from_bundle(cls, bundle: Bundle, settings: Settings) -> "NeuralRanking":
+        """Restore it."""
+        weights, limits = bundle.part("network").tensors, bundle.tensors["box_limits"]
+        with torch.device("meta"):
+            network = Network(*weights["by_class.affinity.weight"].shape[::-1])
+        try:
+            network.load_state_dict({k: v.float() for k, v in weights.items()}, assign=True)
+        except RuntimeError as error:
+            raise BrgpuError("The detector's weights do not fit its network.") from error
+        return cls(settings, network, limits, bundle.tensors["calibration"])

@@ -1,0 +1,74 @@
+"""The detector's DINOv2 features: a frozen network's token for each patch."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from brgpu.detection.features import Features
+from brgpu.errors import BrgpuError
+from brgpu.features.pretrained import Model
+from brgpu.images.decode import Size
+from brgpu.storage.bundle import Bundle
+
+#: A token is scaled to a standard deviation of this, and stored in bytes.
+SPREAD = 20.0
+_WHOLE = 2500  # tokens; attention is quadratic, so larger images are cut into tiles
+_TILE, _MARGIN = 40, 4
+
+
+def _spans(length: int) -> Iterator[tuple[slice, slice]]:
+    """Along one axis: the tokens that each tile gives, and those that it sees."""
+    count = math.ceil(length / _TILE)
+    for i in range(count):
+        start, stop = length * i // count, length * (i + 1) // count
+        yield slice(start, stop), slice(max(0, start - _MARGIN), min(length, stop + _MARGIN))
+
+
+class Tokens(Features):
+    """Each image keeps its shape, and is scaled to the area of a square of side `resolution`."""
+
+    step = 14
+
+    def __init__(self, model: Model, resolution: int) -> None:
+        if not model.family.startswith("dinov2"):
+            raise BrgpuError(f"A detector needs a DINOv2 model, and {model.name} is not one.")
+        self.model, self.resolution, self.device = model, resolution, model.device
+
+    def fit_size(self, size: Size) -> Size:
+        scale = self.resolution / math.sqrt(size[0] * size[1]) / self.step
+        most = (self.resolution // self.step) ** 2 // 2
+        width, height = (self.step * max(2, min(most, round(side * scale))) for side in size)
+        return width, height
+
+    def grid(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) uint8 -> (B, H / 14, W / 14, D) int8."""
+        rows, columns = (side // self.step for side in images.shape[2:])
+        if rows * columns <= _WHOLE:
+            tokens = self.model.vision.tokens(images).float()
+            tokens = F.layer_norm(tokens, tokens.shape[3:]).mul_(SPREAD)
+            return tokens.round_().clamp_(-127, 127).to(torch.int8)
+        out = images.new_empty(len(images), rows, columns, self.model.dim, dtype=torch.int8)
+        for (ys, seen_ys), (xs, seen_xs) in product(_spans(rows), _spans(columns)):
+            y, x = (slice(s.start * self.step, s.stop * self.step) for s in (seen_ys, seen_xs))
+            tile = self.grid(images[:, :, y, x])[:, ys.start - seen_ys.start :]
+            out[:, ys, xs] = tile[
+                :, : ys.stop - ys.start, xs.start - seen_xs.start : xs.stop - seen_xs.start
+            ]
+        return out
+
+    def extract(self, images: Tensor, mirror: bool = False) -> Tensor:
+        """(B, 3, H, W) uint8 -> (B, 1 + mirror, D, H / 14, W / 14) int8."""
+        views = [images, images.flip(3)] if mirror else [images]
+        return torch.stack([self.grid(view) for view in views], 1).permute(0, 1, 4, 2, 3)
+
+    def bundle(self) -> Bundle:
+        return Bundle({"name": "dinov2", "model": self.model.settings, "side": self.resolution})
+
+    @classmethod
+    def from_bundle(cls, bundle: Bundle, device: torch.device) -> "Tokens":
+        """Restore it. The network is loaded when it is first needed."""
+        return cls(Model(bundle.settings["model"], device), bundle.settings["side"])

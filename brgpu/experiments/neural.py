@@ -1,0 +1,118 @@
+"""The default detector on VOC, from scratch: accuracy, what the search adds, and the starter."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from brgpu.datasets.dataset import Dataset
+from brgpu.detection.detector import Detector
+from brgpu.detection.neural.ranking import NeuralRanking
+from brgpu.detection.neural.transfer import STARTER, make_starter
+from brgpu.detection.results import Detections, score_detections
+from brgpu.detection.settings import Settings
+from brgpu.experiments.study import Study
+from brgpu.experiments.vectors import content_key
+from brgpu.pictures.plots import line_plot
+from brgpu.storage.cache import Cache
+
+_QUICK = {"steps": 7, "batch": 2, "resolution": 112, "max_calls": 100}
+_STOPS = (0.3, 0.1, 0.03, 0.01)
+_SHARE = 4  # the curve is drawn on every fourth image
+_BANDS = (0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
+
+
+def votes_alone(detector: Detector, data: Dataset) -> Iterator[Detections]:
+    """The dense pass as a detector of its own: no search, and no call of the ranker."""
+    assert isinstance(detector.ranking, NeuralRanking)
+    for maps, entry in zip(detector.features.cached(data.images), data.entries, strict=True):
+        scene = detector.ranking.scene([maps[0].to(detector.device)])
+        votes, scale = scene.evidence, torch.tensor(entry.size) / scene.spaces[0, :2].cpu()
+        real = votes.logits[0].isfinite()
+        boxes, logits, labels = (
+            v[0, real].cpu() for v in (votes.boxes, votes.logits, votes.classes)
+        )
+        names = [detector.classes[label] for label in labels]
+        yield Detections(boxes * scale.tile(2), logits.sigmoid(), names, 0, 0 * labels)
+
+
+def _measure(found: Any, data: Dataset, classes: list[str]) -> dict[str, Any]:
+    start = time.perf_counter()
+    found = list(found(data))
+    ms = 1000 * (time.perf_counter() - start) / len(data)
+    voc, coco = (score_detections(found, data, classes, metric) for metric in ("voc07", "coco"))
+    scores, correct = (
+        np.concatenate([getattr(r, name) for r in voc.ranked.values()])
+        for name in ("scores", "correct")
+    )
+    bands = np.digitize(scores, _BANDS[:-1])
+    honesty = [
+        [int(own.sum()), float(scores[own].mean()), float(correct[own].mean())]
+        for band in range(len(_BANDS))
+        if (own := bands == band).any()
+    ]
+    return voc.record() | {"coco": coco.map, "ms": ms, "honesty": honesty}
+
+
+def run(study: Study) -> None:
+    """Train once, then measure."""
+    train, test, classes = (
+        study.split("trainval").only(study.classes()),
+        study.split("test"),
+        study.classes(),
+    )
+    options: dict[str, Any] = {"from_scratch": True} | (_QUICK if study.quick else {})
+    key = [asdict(Settings.choose(options)), classes]
+    bundle = Cache("detector", key, study.device.type).get_or_make(
+        content_key(train.images),
+        lambda: Detector.train(train, device=study.device, **options).bundle(),
+    )
+    detector, note = (
+        Detector.from_bundle(bundle.to(study.device)),
+        study.describe("trainval", "test"),
+    )
+    detector.save(study.out / "voc.brdet")
+    make_starter(detector, train).save(study.out / STARTER.name, "starter")
+
+    def measured(data: Dataset, stop: float | None) -> dict[str, Any]:
+        def compute() -> dict[str, Any]:
+            for _ in detector.features.cached(data.images):  # so that the times leave them out
+                pass
+            if stop is None:
+                return _measure(lambda own: votes_alone(detector, own), data, classes)
+            return _measure(detector.searching(stop=stop).detect_dataset, data, classes)
+
+        return study.remember([bundle.fingerprint(), len(data), stop], ["test"], compute)
+
+    usual = detector.settings.stop
+    both = {
+        "dense pass and search": measured(test, usual),
+        "dense pass alone": measured(test, None),
+    }
+    study.table(
+        "neural",
+        "The neural ranker",
+        ["", "mAP07", "COCO AP", "calls an image", "ms an image, after DINOv2"],
+        [
+            (k, 100 * r["map"], 100 * r["coco"], r["calls_per_image"], r["ms"])
+            for k, r in both.items()
+        ],
+        note,
+    )
+    whole = both["dense pass and search"]
+    rows = [(name, *(100 * r["ap"][name] for r in both.values())) for name in whole["ap"]]
+    study.table("neural-classes", "AP07 by class", ["class", *both], rows, note)
+    header = ["boxes", "their mean score", "the share that is right"]
+    study.table("neural-scores", "Scores as probabilities", header, whole["honesty"], note)
+
+    part = test.subset(range(0, len(test), _SHARE))
+    curve, alone = [measured(part, stop) for stop in (*_STOPS, usual)], measured(part, None)
+    calls, series = [r["calls_per_image"] for r in curve], {}
+    for label, name in (("mAP07", "map"), ("COCO AP", "coco")):
+        series[f"{label}, search"] = calls, [100 * r[name] for r in curve]
+        series[f"{label}, dense pass alone"] = calls[:: len(calls) - 1], [100 * alone[name]] * 2
+    title = "Accuracy against calls, as the search's stop falls"
+    study.figure("neural-calls", line_plot(title, series, "calls an image, all classes", "AP"))
