@@ -13,9 +13,10 @@ from benchmarks.harness import Row
 from benchmarks.inputs import photos
 from brgpu.encoding.mixture import Mixture
 from brgpu.encoding.registry import make_encoder
-from brgpu.features.pretrained import MODELS, fastest_dtype
+from brgpu.features.pretrained import MODELS
 from brgpu.features.sift import to_grey
 from brgpu.images.load import load_image
+from brgpu.kernels.linear import fastest_dtype
 
 
 def _batch(device, work):

@@ -1,7 +1,9 @@
 """What every op shares: compiling, threads, and the choice between its CPU and CUDA path."""
 
 import os
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -21,6 +23,7 @@ tl: Any = language
 F = TypeVar("F", bound=Callable[..., Any])
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_ONE_CALLER = threading.Lock()
 _LIBRARY = torch.library.Library("brgpu", "DEF")
 _NUMBA: dict[str, Any] = {
     "cache": True,
@@ -55,7 +58,9 @@ def cpu_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def launch(*args: Any) -> Any:
         numba.set_num_threads(min(_start_threads(), torch.get_num_threads()))
-        return compiled(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in args))
+        # Numba's last resort for threads aborts the process if two callers meet.
+        with _ONE_CALLER if numba.threading_layer() == "workqueue" else nullcontext():
+            return compiled(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in args))
 
     return launch
 

@@ -80,3 +80,11 @@ def detector(scenes):
     import brgpu
 
     return brgpu.Detector.train(scenes, words=48, rounds=2, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """A folder with random weights, for what does not depend on good features."""
+    from tests.helpers import save_network
+
+    return str(save_network(tmp_path_factory.mktemp("dinov2"), "Dinov2", layerscale_value=0.1)[0])

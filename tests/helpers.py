@@ -1,5 +1,7 @@
 """Small files for tests."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -78,3 +80,40 @@ def write_video(path, frames, times=None, *, rotation=None, pixel_aspect=None):
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return str(path)
+
+
+def save_network(folder, family, **options):
+    """A small random SigLIP or DINOv2, as the hub would give it, and the `transformers` model."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2} | options
+    sizes |= {"image_size": 70, "patch_size": 14, "initializer_range": 0.05}
+    if family == "Siglip":
+        text = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+        vision = sizes | {"intermediate_size": 256}
+        config = transformers.SiglipConfig(vision_config=vision, text_config=text)
+    else:
+        config = getattr(transformers, f"{family}Config")(**sizes)
+    model = getattr(transformers, f"{family}Model")(config).eval()
+    for name, value in model.named_parameters():
+        if value.ndim == 1 or "token" in name:
+            value.data += 0.1 * torch.randn_like(value)
+    model.save_pretrained(folder)
+    processor = {"size": {"height": 70}, "image_mean": [0.5, 0.4, 0.3], "image_std": [0.2] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder, model
+
+
+def torchrun(*args, env=None):
+    """Run Python in two processes, and return how it ended."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    return subprocess.run(
+        [sys.executable, *launch, "--local-addr=127.0.0.1", *map(str, args)],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""} | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from brgpu.app import demo, detection, reports, retrieval
+from brgpu.app import demo, detection, reports, retrieval, serve
 from brgpu.app.common import printable
 from brgpu.errors import BrgpuError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     retrieval.index,
     retrieval.search,
+    serve.serve,
     detection.train,
     detection.detect,
     detection.evaluate,

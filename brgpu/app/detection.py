@@ -1,6 +1,8 @@
 """`brgpu train`, `brgpu detect` and `brgpu evaluate`."""
 
 import math
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -40,6 +42,19 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
     return options
 
 
+def _pictures(paths: list[Path] | None, choose: Callable[["brgpu.Index"], Iterable[Any]]) -> Any:
+    """`paths`, with each index among them replaced by what `choose` takes from it."""
+    from brgpu.retrieval.catalogue import NAME
+
+    if not any((path / NAME).exists() for path in paths or ()):
+        return paths
+    groups = [
+        choose(brgpu.Index.open(path, device="cpu")) if (path / NAME).exists() else [path]
+        for path in paths or ()
+    ]
+    return chain.from_iterable(groups)
+
+
 def train(
     dataset: Data,
     out: Annotated[Path, Option(help="The file to save the detector to.")],
@@ -58,7 +73,7 @@ def train(
         ),
     ] = None,
     background: Annotated[
-        list[Path] | None, Option(help="Unlabelled photos, mostly without the classes.")
+        list[Path] | None, Option(help="Unlabelled photos, or an index of them.")
     ] = None,
     from_scratch: Annotated[
         bool, Option("--from-scratch", help="Do not start from the shipped ranker.")
@@ -93,7 +108,7 @@ def train(
     brgpu.Detector.train(
         data,
         classes=data.classes if classes else None,
-        background=background,
+        background=_pictures(background, lambda index: index.sample(200)),
         device=device,
         **options,
     ).save(out)
@@ -102,7 +117,11 @@ def train(
 
 def detect(
     model: Model,
-    paths: Annotated[list[Path], Argument(help="Images, videos, or folders of them.")],
+    paths: Annotated[list[Path], Argument(help="Images, videos, folders of them, or an index.")],
+    concept: Annotated[
+        Path | None, Option(help="In an index, look only at this concept's best hits.")
+    ] = None,
+    k: Annotated[int, Option("-k", min=1, help="How many of those hits.")] = 200,
     threshold: Annotated[
         float | None, Option(help="The least score; by default the detector's own.")
     ] = None,
@@ -134,8 +153,15 @@ def detect(
         check_target(out, export, force)
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
     names, kept = Names(), []
+    query = concept and brgpu.Concept.load(concept)
+    images = _pictures(paths, lambda index: index.search(query, k) if query else index.items())
+    if query and images is paths:
+        raise BadParameter("--concept needs an index among the paths.")
     for found in detector.stream(
-        paths, threshold=-math.inf if every else threshold, distributed=under_torchrun()
+        images,
+        skip=images is not paths,
+        threshold=-math.inf if every else threshold,
+        distributed=under_torchrun(),
     ):
         if draw:
             save_drawing(found.draw(), draw / f"{names.of(found.image)}.jpg", force=force)

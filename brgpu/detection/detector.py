@@ -160,9 +160,17 @@ class Detector:
         return found
 
     def stream(
-        self, images: Any, *, threshold: float | None = None, distributed: bool = False
+        self,
+        images: Any,
+        *,
+        threshold: float | None = None,
+        distributed: bool = False,
+        skip: bool = False,
     ) -> Iterator[Detections]:
-        """`detect`, yielding each result as soon as its batch is done."""
+        """`detect`, yielding each result as soon as its batch is done.
+
+        An iterator of images is read as it goes. With `skip`, no bad file is an error.
+        """
         least = self.settings.threshold if threshold is None else threshold
         with gathered(distributed, self.device) as team:
             same = team.device == self.device
@@ -173,8 +181,10 @@ class Detector:
             if not team.leads:
                 team.serve()
                 return
-            sources = list(expand(images, video=True))
-            for _, found in team.map("detect", progress(sources, "Detecting")):
+            sources: Iterable[Any] = ((s, flag or skip) for s, flag in expand(images, video=True))
+            if not isinstance(images, Iterator):  # a missing folder is then named at once
+                sources = progress(list(sources), "Detecting")
+            for _, found in team.map("detect", sources):
                 if isinstance(found, ImageError):
                     log.warning("Skipped %s", found)
                 else:

@@ -22,14 +22,24 @@ from brgpu.storage.atomic import PathLike
 
 
 class _Bar(pl.Callback):
-    def on_train_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
-        self.rounds = progress(range(trainer.max_epochs or 0), "Training rounds")
+    """Counts the neural ranker's steps, or an SVM's rounds."""
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        assert isinstance(module, DetectorModule)
+        self.by_step = module.settings.ranker == "neural"
+        count = module.settings.steps if self.by_step else module.settings.rounds + 1
+        self.ticks = progress(range(count), "Training")
 
     def on_train_epoch_start(self, *_: Any) -> None:
-        next(self.rounds)
+        if not self.by_step:
+            next(self.ticks, None)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.by_step:
+            next(self.ticks, None)
 
     def on_train_end(self, *_: Any) -> None:
-        next(self.rounds, None)
+        next(self.ticks, None)
 
 
 @contextmanager

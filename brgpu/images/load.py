@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeGuard, TypeVar, Union
 
 import numpy as np
@@ -145,8 +146,8 @@ def as_list(sources: Any) -> list[Any]:
 
 def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[Source | ImageError, bool]]:
     """Yield each image among `sources`, and whether it was found in a folder, not named itself."""
-    for source in as_list(sources):
-        if is_path(source) and not os.path.isfile(source):
+    for source in sources if isinstance(sources, Iterator) else as_list(sources):
+        if isinstance(source, str | Path) and not os.path.isfile(source):
             for found in find_images([source], video=video):
                 yield found.path if isinstance(found, File) else found, True
         else:

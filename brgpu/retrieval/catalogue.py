@@ -159,8 +159,8 @@ class Catalogue:
         return self._rows("hidden")
 
     def with_digest(self, digest: bytes) -> Iterator[Record]:
-        """The records of files with this content."""
-        return self._records("digest = ?", digest)
+        """The records of files with this content, the visible ones first."""
+        return self._records("digest = ? ORDER BY hidden, first", digest)
 
     def record_of(self, row: int) -> Record | None:
         """The record that holds an item. An unnamed vector has none."""

@@ -26,6 +26,8 @@ class Hit:
     span: tuple[float, float] | None = None  #: the start and end of its shot
     inliers: int | None = None  #: after `Index.find_instance`, the matches that fit one homography
     index_id: str = field(default="", repr=False)
+    #: Names its content, for `Index.find`. Unlike the id, it outlives a prune or a rebuild.
+    key: str = field(default="", repr=False)
 
     def __fspath__(self) -> str:
         if self.path is None:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,7 @@ from brgpu.retrieval.instance import ENOUGH_INLIERS, Verifier
 from brgpu.retrieval.matrices import as_matrix, float_blocks
 from brgpu.retrieval.ranking import rank
 from brgpu.retrieval.senses import find_senses
-from brgpu.retrieval.snapshot import Snapshot
+from brgpu.retrieval.snapshot import Renumbered, Snapshot
 from brgpu.storage.atomic import PathLike
 
 _BARE_DUPLICATES = 0.98  # the cosine at which an index of bare vectors folds
@@ -173,6 +173,21 @@ class Index:
         """What it holds. Every byte is read and checked for damage."""
         return self.snapshot().describe()
 
+    def items(self) -> Iterator[Hit]:
+        """Every item, by id, as hits with a score of 0."""
+        snapshot = self.snapshot()
+        for rows in snapshot.cascade.visible().split(1024):
+            yield from snapshot.hits(rows, torch.zeros(len(rows)))
+
+    def sample(self, count: int) -> Hits:
+        """About `count` items, drawn evenly: background for `Detector.train`, for one."""
+        rows = (snapshot := self.snapshot()).sample(count)
+        return Hits(snapshot.hits(rows, torch.zeros(len(rows))))
+
+    def find(self, keys: Iterable[str], *, hidden: bool = False) -> Hits:
+        """The items with these `Hit.key`s, less any that are gone or, unless wanted, `hidden`."""
+        return Hits(self.snapshot().find(keys, hidden))
+
     def vectors(self, examples: Any) -> Tensor:
         """(n, D) float32 vectors of item ids, or of any other examples."""
         return example_vectors(examples, self.snapshot(), self.encoder)
@@ -292,7 +307,13 @@ class Index:
         usual = self.encoder.duplicate_cosine if fold is True and self.encoder else _BARE_DUPLICATES
         cosine = usual if fold is True else float(fold) or None
         among = snapshot.filtered(folder, media, colour, rows)
-        return rank(snapshot, weights, bias, k, among=among, exact=exact, fold=cosine, after=after)
+        try:
+            return rank(
+                snapshot, weights, bias, k, among=among, exact=exact, fold=cosine, after=after
+            )
+        except Renumbered:
+            filters = {"folder": folder, "media": media, "colour": colour, "within": within}
+            return self.search(query, k, exact=exact, fold=fold, after=after, **filters)
 
     def suggest(self, concept: Concept, k: int = 10, **filters: Any) -> Hits:
         """The unmarked items whose marks would teach the concept most."""

@@ -2,7 +2,9 @@
 
 import os
 import random
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from brgpu.images.load import as_list
 from brgpu.progress import progress
 from brgpu.retrieval import catalogue
 from brgpu.retrieval.cascade import Cascade
-from brgpu.retrieval.catalogue import Catalogue
+from brgpu.retrieval.catalogue import Catalogue, Record
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.learning import pool_size
 from brgpu.retrieval.store import Store
@@ -24,6 +26,10 @@ from brgpu.svm.linear import Pool
 # The share of a picture, out of 255, from which it has a colour. Neutral colours are everywhere.
 _VIVID, _NEUTRAL = 26, 77
 _FIRST_NEUTRAL = colour_number("brown")
+
+
+class Renumbered(BrgpuError):
+    """The index was pruned in the middle of a call."""
 
 
 class Snapshot:
@@ -41,20 +47,21 @@ class Snapshot:
         self._pools: dict[int, Pool] = {}
         self._folders: tuple[tuple[str, ...], Tensor] = (), hidden  # the last filter, and its mask
 
+    def sample(self, size: int) -> Tensor:
+        """About `size` visible rows, the same ones each time."""
+        drawn = min(len(self.store), size * len(self.store) // max(1, self.count))
+        rows = self.cascade.shown(
+            self.checked(sorted(random.Random(0).sample(range(len(self.store)), drawn)))
+        )
+        return rows if len(rows) else self.cascade.visible()[:size]
+
     def pool(self, *, own: bool) -> Pool:
         """A random sample of the visible items, to learn against: for this index, or another."""
         if not self.count:
             raise BrgpuError(f"The index {self.store.folder} is empty.")
         size = pool_size(self.store.vectors.dim, own)
         if size not in self._pools:
-            drawn = min(len(self.store), size * len(self.store) // self.count)
-            rows = torch.tensor(
-                sorted(random.Random(0).sample(range(len(self.store)), drawn)), device=self.device
-            )
-            rows = self.cascade.shown(rows)
-            self._pools[size] = Pool(
-                self.store.vectors.read(rows if len(rows) else self.cascade.visible()[:size])
-            )
+            self._pools[size] = Pool(self.store.vectors.read(self.sample(size)))
         return self._pools[size]
 
     def probe(self, weights: Tensor) -> tuple[Tensor, int]:
@@ -110,17 +117,47 @@ class Snapshot:
             raise BrgpuError(f"There is no item {bad}: the ids go from 0 to {len(self.store) - 1}.")
         return torch.tensor(ids, dtype=torch.long, device=self.device)
 
+    def _hit(self, source: Catalogue, row: int, score: float, record: Record | None) -> Hit:
+        key, time, span = str(row), None, None
+        if record and record.digest:
+            key = record.digest.hex()
+            if timing := source.timing(row):
+                key, time, span = f"{key}+{row - record.first}", timing[0], timing[1:]
+        path = record.name if record else None
+        return Hit(row, path, score, time, span, index_id=self.store.numbering, key=key)
+
+    @contextmanager
+    def _catalogue(self) -> Iterator[Catalogue]:
+        with catalogue.transaction(self.store.folder) as source:
+            if source.meta().get("generation", 0) != self.store.generation:
+                raise Renumbered(f"The index {self.store.folder} was pruned meanwhile; ask again.")
+            yield source
+
     def hits(self, rows: Tensor, scores: Tensor) -> list[Hit]:
         """Look up the rows' files and times."""
-        found = []
-        with catalogue.transaction(self.store.folder) as source:
-            for row, score in zip(rows.tolist(), scores.tolist(), strict=True):
-                record = source.record_of(row)
-                timing = source.timing(row) if record and record.digest else None
-                time, span = (timing[0], timing[1:]) if timing else (None, None)
-                path = os.fsdecode(record.path) if record else None
-                found.append(Hit(row, path, score, time, span, index_id=self.store.numbering))
-        return found
+        with self._catalogue() as source:
+            pairs = zip(rows.tolist(), scores.tolist(), strict=True)
+            return [self._hit(source, row, score, source.record_of(row)) for row, score in pairs]
+
+    def find(self, keys: Iterable[str], hidden: bool) -> Iterator[Hit]:
+        """The first item with each key, of those that there are."""
+        with self._catalogue() as source:
+            for key in keys:
+                if self.store.meta["has_encoder"]:
+                    if not (parts := re.fullmatch(r"([0-9a-f]{32})(?:\+([0-9]{1,9}))?", key)):
+                        continue
+                    record = next(source.with_digest(bytes.fromhex(parts[1])), None)
+                    if not record or (record.hidden and not hidden):
+                        continue
+                    row = record.first + min(int(parts[2] or 0), record.count - 1)
+                else:
+                    row = int(key) if re.fullmatch("[0-9]{1,18}", key) else len(self.store)
+                    record = source.record_of(row)
+                if (
+                    row < len(self.store)
+                    and (hit := self._hit(source, row, 0.0, record)).key == key
+                ):
+                    yield hit
 
     def image_of(self, example: Any) -> Any:
         """An example as an image: an item id becomes its hit."""

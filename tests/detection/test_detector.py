@@ -7,8 +7,8 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import brgpu
-from brgpu.detection.svm.pyramid import Pyramid
 from brgpu.detection.settings import Settings
+from brgpu.detection.svm.pyramid import Pyramid
 from brgpu.detection.svm.words import WordMaps
 from brgpu.images.load import load_image
 

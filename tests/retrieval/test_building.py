@@ -124,13 +124,12 @@ def test_an_interrupted_run_keeps_its_last_commit_and_resumes(build, tmp_path, m
 
     with monkeypatch.context() as patch:
         patch.setattr(ingest, "_COMMIT_EVERY", 0)
-        patch.setattr(ingest, "batch_size", lambda device: 2)
         patch.setattr(store.Writer, "commit", failing)
         with pytest.raises(OSError, match="No space"):
             build()
-    assert names(brgpu.Index.open(tmp_path / "index")) == ["a.jpg", "b.jpg"]
+    assert names(brgpu.Index.open(tmp_path / "index")) == ["a.jpg"]
     index = build()
-    assert (index.report.encoded, ranking(index), index.info()["items"]) == (4, expected, 6)
+    assert (index.report.encoded, ranking(index), index.info()["items"]) == (5, expected, 6)
 
 
 def test_one_writer_at_a_time_and_readers_see_only_commits(build):

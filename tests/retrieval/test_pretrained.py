@@ -42,7 +42,7 @@ def test_words_find_things_offline_in_any_case(siglip, monkeypatch):
     for word in ("cat", "astronaut", "cup"):
         assert word in Path(index.search(word)[0]).name
     assert index.search("  CAT ") == index.search("cat")
-    assert "_vision" not in vars(index.encoder)
+    assert "vision" not in vars(index.encoder._model)
 
 
 def test_a_long_text_is_cut_with_a_notice(siglip, caplog):

@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from brgpu.detection.svm.constraints import Constraints
 from brgpu.detection.settings import Settings
+from brgpu.detection.svm.constraints import Constraints
 from brgpu.svm.dual import Margins, solve_dual
 from brgpu.svm.linear import Pool, split_sgd
 from brgpu.svm.machines import AnchorPlanes, RadialBasis

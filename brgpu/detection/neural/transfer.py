@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from brgpu.datasets.dataset import Dataset
 from brgpu.detection.data import DetectorDataModule
+from brgpu.detection.detector import Detector
 from brgpu.detection.neural.network import centres
 from brgpu.detection.overlap import centred
 from brgpu.detection.tokens import SPREAD, Tokens
-from brgpu.datasets.dataset import Dataset
-from brgpu.detection.detector import Detector
 from brgpu.features.pretrained import Model
 from brgpu.storage.bundle import Bundle
 
@@ -53,7 +53,9 @@ def make_starter(detector: Detector, data: Dataset) -> Bundle:
     assert isinstance(detector.features, Tokens)
     rng, means = random.Random(0), []
     entries = rng.sample(data.entries, min(len(data), _TYPICAL // 2))
-    for entry, maps in zip(entries, detector.features.cached([e.image for e in entries]), strict=True):
+    for entry, maps in zip(
+        entries, detector.features.cached([e.image for e in entries]), strict=True
+    ):
         size = Tokens.step * torch.tensor(maps.shape[:-3:-1])
         spot = torch.tensor([rng.random(), rng.random()]) * size
         boxes = entry.boxes * (size / torch.tensor(entry.size)).tile(2)
@@ -105,7 +107,7 @@ class Likeness:
             rows = data.boxes(image)
             rows = rows[(rows[:, 4] > 0) & (seen[rows[:, 5].long()] < _IMAGES)]
             if len(rows):
-sums.index_add_(0, rows[:, 5].long(), _box_means(data.maps(image)[0], rows[:, :4]))
+                sums.index_add_(0, rows[:, 5].long(), _box_means(data.maps(image)[0], rows[:, :4]))
                 seen.index_add_(0, rows[:, 5].long(), torch.ones(len(rows)))
         self._means, centre = sums / seen.clamp(min=1)[:, None], self._typical.mean(0)
         spread = self._typical.T.cov(correction=0)

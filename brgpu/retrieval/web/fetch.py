@@ -5,7 +5,7 @@ import logging
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from itertools import islice
@@ -86,23 +86,29 @@ class _Downloads:
                 pool.shutdown(cancel_futures=True)
 
 
-def web_vectors(source: WebSource, text: str, encoder: Encoder) -> Tensor:
-    """(n <= KEPT, D) vectors of the first pictures to arrive. Only `text` leaves the machine."""
-    links, downloads, vectors = source.links(text, ASKED), _Downloads(source, encoder.fit_size), []
+def web_photos(source: WebSource, text: str, fit: Fit) -> Iterator[Photo]:
+    """The first `KEPT` pictures to arrive. Only `text` leaves the machine."""
+    links, downloads, count = source.links(text, ASKED), _Downloads(source, fit), 0
     with closing(downloads.photos(links)) as photos:
-        for batch in chunks(
-            progress(islice(photos, KEPT), "Fetching examples", min(KEPT, len(links))), 8
-        ):
-            vectors += extract_all(encoder.encode, batch, encoder.device)
+        for photo in progress(islice(photos, KEPT), "Fetching examples", min(KEPT, len(links))):
+            count += 1
+            yield photo
     failed = ", ".join(f"{reason}: {n}" for reason, n in downloads.failures.most_common())
-    if not vectors:
+    if not count:
         raise BrgpuError(
             f"None of the {len(links)} pictures from {source.name} could be used ({failed})."
         )
     log.warning(
         "Learning from %d pictures from %s%s.",
-        len(vectors),
+        count,
         source.name,
         f" (skipped {failed})" if failed else "",
     )
-    return torch.stack(vectors)
+
+
+def web_vectors(source: WebSource, text: str, encoder: Encoder) -> Tensor:
+    """(n, D): those pictures' vectors."""
+    batches = chunks(web_photos(source, text, encoder.fit_size), 8)
+    return torch.stack(
+        [v for own in batches for v in extract_all(encoder.encode, own, encoder.device)]
+    )

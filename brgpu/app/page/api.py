@@ -1,0 +1,302 @@
+"""The JSON API. docs/page.md lists it, and /api/openapi.json describes it."""
+
+import json
+import mimetypes
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from fastapi import Body, Depends, FastAPI, Query, Request, Response
+from fastapi import Path as Part
+from fastapi.concurrency import contextmanager_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from pydantic import Field, FiniteFloat, StringConstraints
+
+import brgpu
+from brgpu.app.page.desk import Desk, preview
+from brgpu.app.page.downloads import download
+from brgpu.app.page.guard import Guard
+from brgpu.app.page.jobs import Jobs
+from brgpu.app.page.notes import Example, Topic
+from brgpu.errors import BrgpuError, MissingError
+from brgpu.features.colours import COLOURS
+from brgpu.images.load import image_size, load_image, longest_side
+from brgpu.images.walk import is_video
+from brgpu.retrieval.examples import check_text
+
+_STATIC = Path(__file__).with_name("static")
+_SIDES = {"thumbnail": 360, "picture": 1800}
+
+Box = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
+Count = Annotated[int, Field(ge=1, le=100_000)]
+Side = Literal["thumbnail", "picture"]
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    """In ASCII, which can also hold a path that is not UTF-8."""
+    return Response(json.dumps(value), status, {"Cache-Control": "no-store"}, "application/json")
+
+
+def _jpeg(image: Any, side: str) -> Response:
+    headers = {"Cache-Control": "private, max-age=3600"}
+    return Response(preview(image, _SIDES[side]), media_type="image/jpeg", headers=headers)
+
+
+async def _filters(
+    folder: str | None = None, media: str | None = None, colour: str | None = None
+) -> dict[str, Any]:
+    return {"folder": folder or None, "media": media or None, "colour": colour or None}
+
+
+Filters = Annotated[dict[str, Any], Depends(_filters)]
+
+
+async def _view(
+    filters: Filters,
+    view: Literal["best", "suggested", "marked", "boxed", "found"] = "best",
+    offset: Annotated[int, Query(ge=0, le=1_000_000)] = 0,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 60,
+) -> dict[str, Any]:
+    return filters | {"view": view, "rows": slice(offset, offset + limit)}
+
+
+View = Annotated[dict[str, Any], Depends(_view)]
+Id = Annotated[int, Part(ge=1, lt=2**63)]
+
+
+def _example(topic: Topic, number: int) -> Example:
+    if (example := next((e for e in topic.examples if e.id == number), None)) is None:
+        raise MissingError(f"There is no example {number}.")
+    return example
+
+
+def _add_items(app: FastAPI, desk: Desk, sources: list[str]) -> None:
+    index = desk.index
+
+    @app.get("/api/index")
+    def describe_index() -> Response:
+        facts = {"name": index.path.name, "items": len(index), "device": str(index.device)}
+        words = bool(index.encoder and index.encoder.reads_text)
+        return _json(facts | {"reads_text": words, "colours": [*COLOURS], "sources": sources})
+
+    @app.get("/api/items/{key}")
+    def describe_item(key: str) -> Response:
+        hit = desk.item(key)
+        return _json({"id": hit.id, "path": hit.path, "time": hit.time, "size": image_size(hit)})
+
+    @app.get("/api/items/{key}/video")
+    def play_video(key: str) -> Response:
+        if (hit := desk.item(key)).time is None or not is_video(path := os.fspath(hit)):
+            raise MissingError("That item is not in a video.")
+        kind = mimetypes.guess_type(path)[0] or "video/mp4"
+        return FileResponse(path, media_type=kind, stat_result=os.stat(path))
+
+    @app.get("/api/items/{key}/{side}")
+    def show_item(key: str, side: Side) -> Response:
+        return _jpeg(desk.item(key), side)
+
+
+def _add_evidence(app: FastAPI, desk: Desk, described: Any) -> None:
+    notes = desk.notes
+
+    @app.post("/api/concepts/{id}/uploads")
+    async def upload_example(id: Id, request: Request) -> Response:
+        """The body is the picture's file."""
+        async with contextmanager_in_threadpool(desk.new_example(id)) as path:
+            with path.open("wb") as file:
+                async for chunk in request.stream():
+                    file.write(chunk)
+        return _json(described(notes.topic(id)))
+
+    @app.post("/api/concepts/{id}/examples")
+    def crop_item(
+        id: Id, key: Annotated[str, Body(embed=True)], crop: Annotated[Box | None, Body()] = None
+    ) -> Response:
+        image = brgpu.Crop(desk.item(key), crop) if crop else desk.item(key)
+        with desk.new_example(id) as path:
+            load_image(image, longest_side(1000)).to_pil().save(path, "PNG", compress_level=1)
+        return _json(described(notes.topic(id)))
+
+    @app.put("/api/concepts/{id}/examples/{number}")
+    def change_example(
+        id: Id,
+        number: Id,
+        struck: Annotated[bool, Body()] = False,
+        crop: Annotated[Box | None, Body()] = None,
+    ) -> Response:
+        if crop:
+            load_image(brgpu.Crop(notes.file(id, number), crop), longest_side(8))  # or say why not
+        notes.change_example(
+            id, replace(_example(notes.topic(id), number), struck=struck, crop=crop)
+        )
+        notes.set_sense(id, None)  # the senses were clusters of the examples
+        return _json(described(notes.topic(id)))
+
+    @app.get("/api/concepts/{id}/examples/{number}")
+    def describe_example(id: Id, number: Id) -> Response:
+        return _json(
+            asdict(_example(notes.topic(id), number)) | {"size": image_size(notes.file(id, number))}
+        )
+
+    @app.get("/api/concepts/{id}/examples/{number}/{side}")
+    def show_example(id: Id, number: Id, side: Side) -> Response:
+        path, crop = notes.file(id, number), _example(notes.topic(id), number).crop
+        return _jpeg(brgpu.Crop(path, crop) if crop and side == "thumbnail" else path, side)
+
+    def senses(topic: Topic) -> list[Any]:
+        return desk.index.senses(desk.concept(replace(topic, sense=None, marks={})), k=4)
+
+    @app.get("/api/concepts/{id}/senses")
+    def list_senses(id: Id) -> Response:
+        return _json([[hit.key for hit in sense.hits] for sense in senses(notes.topic(id))])
+
+    @app.put("/api/concepts/{id}/sense")
+    def pick_sense(id: Id, sense: Annotated[int | None, Body(embed=True)] = None) -> Response:
+        if sense is not None:
+            if not 0 <= sense < len(found := senses(notes.topic(id))):
+                raise BrgpuError(f"There is no sense {sense}: the query has {len(found)}.")
+            found[sense].concept.save(notes.file(id, "sense"))
+        notes.set_sense(id, sense)
+        return _json(described(notes.topic(id)))
+
+
+def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
+    notes = desk.notes
+
+    @app.get("/api/concepts/{id}/hits")
+    def hits(id: Id, view: View) -> Response:
+        topic = notes.topic(id)
+        return _json(desk.page(topic, **view) | {"concept": described(topic)})
+
+    @app.post("/api/concepts/{id}/marks")
+    def mark(id: Id, marks: dict[str, Literal["right", "wrong"] | None], view: View) -> Response:
+        """Saves the marks, by key, and answers as `hits` does."""
+        if len(desk.index.find(marks, hidden=True)) < len(marks):
+            raise MissingError("There is no such item.")
+        notes.mark(id, marks)
+        return hits(id, view)
+
+    @app.post("/api/concepts/{id}/undo")
+    def undo(id: Id, view: View) -> Response:
+        notes.undo(id)
+        return hits(id, view)
+
+    @app.put("/api/concepts/{id}/boxes/{key}")
+    def draw(
+        id: Id, key: str, boxes: Annotated[list[Box] | None, Body(embed=True)] = None
+    ) -> Response:
+        """All the objects in a picture, as x0, y0, x1, y1 in its upright original pixels."""
+        checked = brgpu.Dataset([desk.item(key)], [boxes or []], [["box"] * len(boxes or [])])
+        notes.draw(id, key, None if boxes is None else checked.boxes[0].tolist())
+        if len(checked.boxes[0]) and notes.topic(id).marks.get(key) != "right":
+            notes.mark(id, {key: "right"})
+        return _json(described(notes.topic(id)))
+
+    @app.get("/api/concepts/{id}/export/{kind}")
+    def export(
+        id: Id,
+        kind: Literal["csv", "json", "files", "coco", "voc", "yolo", "concept", "detector"],
+        filters: Filters,
+        count: Annotated[int, Query(ge=1, le=100_000)] = 200,
+        checked: bool = False,
+    ) -> Response:
+        return download(desk, notes.topic(id), kind, count=count, checked=checked, **filters)
+
+
+def create_app(
+    index: brgpu.Index,
+    folder: Path,
+    *,
+    token: str | None = None,
+    web: Sequence[str] = (),
+    training: dict[str, Any] | None = None,
+) -> FastAPI:
+    """The page for an index, with its notes in `folder`.
+
+    Args:
+        web: Sources of examples to offer, beside those that need no account.
+        training: Options of `Detector.train`.
+    """
+    app = FastAPI(title="brgpu", docs_url=None, redoc_url=None, openapi_url="/api/openapi.json")
+    desk, jobs, sources = (
+        Desk(index, folder),
+        Jobs(),
+        [*dict.fromkeys([*web, "commons", "openverse"])],
+    )
+    notes = desk.notes
+
+    def described(topic: Topic) -> dict[str, Any]:
+        return {
+            **{name: getattr(topic, name) for name in ("id", "name", "text", "sense")},
+            "examples": [vars(example) for example in topic.examples],
+            **{verdict: len(topic.marked(verdict)) for verdict in ("right", "wrong")},
+            **notes.box_counts(topic.id),
+            "detector": notes.file(topic.id, "detector").exists(),
+            "job": jobs.status(topic.id),
+        }
+
+    @app.exception_handler(BrgpuError)
+    @app.exception_handler(OSError)
+    def refuse(_: Request, error: Exception) -> Response:
+        return _json({"detail": str(error)}, 404 if isinstance(error, FileNotFoundError) else 400)
+
+    @app.exception_handler(RequestValidationError)
+    def misuse(_: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        return _json({"detail": f"{first['loc'][-1]}: {first['msg']}."}, 422)
+
+    @app.get("/api/concepts")
+    def list_concepts() -> Response:
+        return _json(notes.listing())
+
+    @app.post("/api/concepts")
+    def create_concept(text: Annotated[Words | None, Body(embed=True)] = None) -> Response:
+        check_text(text)
+        return _json(described(notes.topic(notes.create((text or "Pictures")[:80], text))), 201)
+
+    @app.get("/api/concepts/{id}")
+    def describe_concept(id: Id) -> Response:
+        return _json(described(notes.topic(id)))
+
+    @app.patch("/api/concepts/{id}")
+    def rename_concept(id: Id, name: Annotated[Words, Body(embed=True)]) -> Response:
+        notes.rename(id, name)
+        return describe_concept(id)
+
+    @app.delete("/api/concepts/{id}")
+    def delete_concept(id: Id) -> Response:
+        jobs.cancel(id)
+        notes.delete(id)
+        return list_concepts()
+
+    @app.post("/api/concepts/{id}/job")
+    def start_job(
+        id: Id,
+        kind: Annotated[Literal["web", "train", "detect"], Body(embed=True)],
+        count: Annotated[Count | None, Body(embed=True)] = None,
+        source: Annotated[str | None, Body(embed=True)] = None,
+    ) -> Response:
+        """Training goes on to detect: in the best `count` hits or, without one, in every item."""
+        if kind == "web" and source not in sources:
+            raise BrgpuError(f"Unknown source; this server offers {', '.join(sources)}.")
+        order = {"topic": notes.topic(id).id, "kind": kind, "count": count, "source": source}
+        places = {"index": str(index.path), "notes": str(folder), "device": str(index.device)}
+        jobs.start(order | places | {"options": training or {}})
+        return describe_concept(id)
+
+    @app.delete("/api/concepts/{id}/job")
+    def cancel_job(id: Id) -> Response:
+        jobs.cancel(id)
+        return describe_concept(id)
+
+    _add_items(app, desk, sources)
+    _add_evidence(app, desk, described)
+    _add_feedback(app, desk, described)
+    app.mount("/", StaticFiles(directory=_STATIC, html=True))
+    app.add_middleware(Guard, token=token)
+    return app

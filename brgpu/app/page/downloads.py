@@ -1,0 +1,58 @@
+"""The page's exports, as one file each."""
+
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from fastapi.responses import FileResponse
+from starlette.background import BackgroundTask
+
+from brgpu.app.page.desk import Desk
+from brgpu.app.page.notes import Topic
+from brgpu.errors import BrgpuError
+
+
+def _zipped(folder: Path) -> Path:
+    with zipfile.ZipFile(
+        target := folder.with_suffix(".zip"), "w", strict_timestamps=False
+    ) as archive:
+        for path in sorted(p for p in folder.rglob("*") if p.is_file()):
+            archive.write(
+                path, path.relative_to(folder).as_posix().encode(errors="replace").decode()
+            )
+            path.unlink()
+    return target
+
+
+def _write(desk: Desk, topic: Topic, kind: str, target: Path, options: dict[str, Any]) -> Path:
+    count, checked = options.pop("count"), options.pop("checked")
+    if kind in ("coco", "voc", "yolo"):
+        data = desk.dataset(topic, checked=checked or None, empty=True)
+        if not any(data.counts().values()):
+            raise BrgpuError("There are no boxes to export yet.")
+        data.export(target, kind)
+    elif kind == "concept":
+        desk.concept(topic).save(target := target.with_suffix(".concept"))
+    elif kind == "detector":
+        if not (saved := desk.notes.file(topic.id, "detector")).exists():
+            raise BrgpuError("There is no detector to export yet.")
+        shutil.copyfile(saved, target := target.with_suffix(".brdet"))
+    else:
+        target = target if kind == "files" else target.with_suffix(f".{kind}")
+        desk.best(topic, count, **options).export(target)
+    return _zipped(target) if target.is_dir() else target
+
+
+def download(desk: Desk, topic: Topic, kind: str, **options: Any) -> FileResponse:
+    """Made in a temporary folder, which goes once the file is sent."""
+    work = tempfile.TemporaryDirectory()
+    try:
+        path = _write(desk, topic, kind, Path(work.name, kind), options)
+    except BaseException:
+        work.cleanup()
+        raise
+    stem = "".join(c if c.isalnum() else "-" for c in topic.name)[:60].strip("-") or "brgpu"
+    name = f"{stem}-{path.name}" if path.suffix == ".zip" else stem + path.suffix
+    return FileResponse(path, filename=name, background=BackgroundTask(work.cleanup))

@@ -1,0 +1,168 @@
+// The endless grid of hits, and marking them.
+
+import { $, api, clock, inTurn, itemPath, make, shortcut } from "./common.js";
+
+const PAGE = 60;
+const EMPTY = {
+  best: "Nothing passes these filters.",
+  suggested: "Nothing is left to ask about.",
+  marked: "No marks yet. Press ✓ or ✕ under a hit.",
+  boxed: "No boxes yet. Open a hit, and drag a box round the thing.",
+  found: "Nothing to check. A trained detector's boxes appear here.",
+};
+
+export class Grid {
+  hits = [];
+  view = "best";
+  #tiles = new Map();
+  #turn = 0; // answers to an earlier question are dropped
+  #ended = true;
+  #loading = null;
+
+  constructor({ onConcept, onOpen }) {
+    Object.assign(this, { onConcept, onOpen });
+    new IntersectionObserver(([end]) => end.isIntersecting && this.more(), { rootMargin: "900px" }).observe($("more"));
+    $("grid").onkeydown = (event) => this.#press(event);
+  }
+
+  #query(offset, limit) {
+    const filters = Object.fromEntries(new FormData($("filters")));
+    return new URLSearchParams({ ...filters, view: this.view, offset, limit });
+  }
+
+  clear() {
+    this.#turn++;
+    this.#ended = true;
+    this.#show([]);
+    $("nothing").hidden = true;
+    $("timing").textContent = "";
+  }
+
+  // Ask for the ranking again. The first `kept` tiles stay where they are, under the person's hand.
+  async load(id, { method = "GET", step = "hits", body, kept = 0, quiet = false } = {}) {
+    const turn = ++this.#turn, limit = Math.min(kept + PAGE, 10000), start = performance.now();
+    this.id = id;
+    $("grid").ariaBusy = !kept && !quiet;
+    try {
+      const path = `concepts/${id}/${step}?${this.#query(0, limit)}`;
+      const answer = await inTurn(() => api(method, path, body, { quiet }));
+      if (turn !== this.#turn) return;
+      const fresh = new Map(answer.hits.map((hit) => [hit.id, hit]));
+      const above = this.hits.slice(0, kept).map((hit) => Object.assign(hit, { score: fresh.get(hit.id)?.score ?? hit.score }));
+      this.#ended = answer.hits.length < limit;
+      this.offset = limit;
+      this.#show([...above, ...answer.hits]);
+      const stages = { ...answer.ms, "in all": performance.now() - start };
+      $("timing").textContent = Object.entries(stages).map(([name, ms]) => `${name} ${ms.toFixed(ms < 10 ? 1 : 0)} ms`).join(" · ");
+      this.onConcept(answer.concept);
+    } catch (error) {
+      if (turn === this.#turn && !kept) this.clear();
+      throw error;
+    } finally {
+      if (turn >= this.#turn - 1) $("grid").ariaBusy = false;
+    }
+  }
+
+  more() {
+    if (this.#ended) return;
+    const turn = this.#turn;
+    return (this.#loading ??= api("GET", `concepts/${this.id}/hits?${this.#query(this.offset, PAGE)}`, undefined, { quiet: true })
+      .then(({ hits }) => {
+        if (turn !== this.#turn) return;
+        this.#ended = hits.length < PAGE;
+        this.offset += PAGE;
+        this.#show([...this.hits, ...hits]);
+      })
+      .finally(() => (this.#loading = null)));
+  }
+
+  // Marking a hit the same way again takes the mark off.
+  async mark(hit, verdict) {
+    const before = hit.mark, mark = before === verdict ? null : verdict;
+    const apply = (value) => this.change(hit, { mark: value });
+    apply(mark);
+    try {
+      await this.load(this.id, { method: "POST", step: "marks", body: { [hit.key]: mark }, kept: this.hits.indexOf(hit) + 2 });
+    } catch (error) {
+      apply(before);
+      throw error;
+    }
+  }
+
+  change(hit, news) {
+    for (const twin of this.hits) if (twin.key === hit.key) this.#paint(Object.assign(twin, news));
+  }
+
+  focus(hit) {
+    this.#tiles.get((hit ?? this.hits[0])?.id)?.focus();
+  }
+
+  #show(hits) {
+    const seen = new Set(), focused = document.activeElement;
+    this.hits = hits.filter((hit) => !seen.has(hit.id) && seen.add(hit.id));
+    for (const id of this.#tiles.keys()) if (!seen.has(id)) this.#tiles.delete(id);
+    $("grid").replaceChildren(...this.hits.map((hit) => this.#paint(hit)));
+    if (focused.matches(".tile")) (focused.isConnected ? focused : $("grid").firstChild)?.focus({ preventScroll: true });
+    if (this.hits.length && !$("grid").querySelector(".tile[tabindex='0']")) $("grid").firstChild.tabIndex = 0;
+    $("nothing").textContent = EMPTY[this.view];
+    $("nothing").hidden = this.hits.length > 0;
+  }
+
+  #tile(hit) {
+    const frame = make("div", { className: "frame" });
+    const onerror = () => frame.classList.add("gone");
+    frame.append(make("img", { src: `api/${itemPath(hit.key)}/thumbnail`, alt: "", loading: "lazy", draggable: false, onerror }));
+    if (hit.time !== null) frame.append(make("span", { className: "when" }, `▶ ${clock(hit.time)}`));
+    const button = (verdict, className, sign) =>
+      make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, verdict) }, sign);
+    const name = make("span", { className: "grow" }, hit.path?.split(/[\\/]/).slice(-2).join("/") ?? `item ${hit.id}`);
+    const label = make("div", { className: "label" }, make("b"), name, button("right", "yes", "✓"), button("wrong", "no", "✕"));
+    const tile = make("li", { tabIndex: -1, title: hit.path ?? "" }, frame, label);
+    frame.onclick = () => this.onOpen(tile.hit);
+    tile.onfocus = () => {
+      for (const other of $("grid").querySelectorAll(".tile[tabindex='0']")) other.tabIndex = -1;
+      tile.tabIndex = 0;
+    };
+    return tile;
+  }
+
+  #paint(hit) {
+    if (this.#tiles.get(hit.id)?.hit.key !== hit.key) this.#tiles.set(hit.id, this.#tile(hit));
+    const tile = Object.assign(this.#tiles.get(hit.id), { hit, className: `tile ${hit.mark ?? ""}` });
+    const score = ["best", "suggested"].includes(this.view) ? hit.score : hit.scores?.[0];
+    tile.querySelector("b").textContent = score?.toFixed(2) ?? "";
+    tile.ariaLabel = [hit.path ?? `item ${hit.id}`, hit.mark].filter(Boolean).join(", ");
+    const drawn = JSON.stringify([hit.boxes, hit.scores]);
+    if (tile.drawn !== drawn) this.#outline(Object.assign(tile, { drawn }), hit);
+    return tile;
+  }
+
+  async #outline(tile, { key, boxes, scores }) {
+    const shape = (tag, attributes) => {
+      const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+      for (const pair of Object.entries(attributes)) element.setAttribute(...pair);
+      return element;
+    };
+    const drawn = tile.drawn;
+    tile.querySelector("svg")?.remove();
+    if (!boxes?.length) return;
+    tile.size ??= (await api("GET", itemPath(key), undefined, { quiet: true }).catch(() => ({}))).size;
+    if (!tile.size || tile.drawn !== drawn) return;
+    const svg = shape("svg", { viewBox: `0 0 ${tile.size.join(" ")}`, preserveAspectRatio: "xMidYMid slice", class: scores ? "proposed" : "" });
+    svg.append(...boxes.map(([x, y, x1, y1]) => shape("rect", { x, y, width: x1 - x, height: y1 - y })));
+    tile.firstChild.append(svg);
+  }
+
+  #press(event) {
+    const hit = event.target.closest(".tile")?.hit, key = shortcut(event);
+    if (!hit) return;
+    const columns = getComputedStyle($("grid")).gridTemplateColumns.split(" ").length;
+    const verdict = { y: "right", n: "wrong" }[key];
+    const move = verdict ? 1 : { arrowleft: -1, arrowright: 1, arrowup: -columns, arrowdown: columns }[key];
+    if (verdict) this.mark(hit, verdict);
+    if (move) this.focus(this.hits[this.hits.indexOf(hit) + move] ?? hit);
+    else if (key === "enter" || key === " ") this.onOpen(hit);
+    else return;
+    event.preventDefault();
+  }
+}

@@ -1,0 +1,82 @@
+"""A long job of the page, in a process of its own. It reports on stdout, a JSON line at a time."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import brgpu
+from brgpu.app.page.desk import Desk
+from brgpu.app.page.notes import Topic
+from brgpu.errors import BrgpuError
+from brgpu.images.load import longest_side
+from brgpu.progress import progress, watching
+
+BACKGROUND = 200  #: items of the index that a detector learns to pass over
+
+
+def _fetch(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
+    from brgpu.retrieval.web.fetch import web_photos
+    from brgpu.retrieval.web.sources import web_source
+
+    if not topic.text:
+        raise BrgpuError("A web search needs words to search for.")
+    for photo in web_photos(web_source(order["source"]), topic.text, longest_side(500)):
+        with desk.new_example(topic.id) as path:
+            photo.to_pil().save(path, "JPEG", quality=92)
+
+
+def _train(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
+    data = desk.dataset(topic, checked=True, empty=True)
+    known = {*topic.marks, *desk.notes.boxes(topic.id, checked=True)}
+    others = [h for h in desk.index.sample(BACKGROUND) if h.key not in known and os.path.exists(h)]
+    detector = brgpu.Detector.train(
+        data, background=others, device=desk.index.device, **order["options"]
+    )
+    detector.save(desk.notes.file(topic.id, "detector"))
+    _detect(desk, topic, order)
+
+
+def _detect(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
+    """The cascade: retrieval shortlists, and the detector localises."""
+    if not (path := desk.notes.file(topic.id, "detector")).exists():
+        raise BrgpuError("There is no detector yet; draw some boxes, and train one.")
+    detector, count = brgpu.Detector.load(path, device=desk.index.device), order["count"]
+    hits = desk.best(topic, count) if count else desk.index.items()
+    settled = {*topic.marked("wrong"), *desk.notes.boxes(topic.id, checked=True)}
+    desk.notes.forget_proposals(topic.id)
+    shown = progress(hits, "Finding boxes", min(count or len(desk.index), len(desk.index)))
+    for found in detector.stream((hit for hit in shown if hit.key not in settled), skip=True):
+        if len(found) and isinstance(hit := found.image, brgpu.Hit):
+            desk.notes.propose(topic.id, hit.key, found.boxes.tolist(), found.scores.tolist())
+
+
+def _say(**news: Any) -> None:
+    print(json.dumps(news), flush=True)
+
+
+def _leave_with_server() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    """Do the order that the first argument holds."""
+    order = json.loads(sys.argv[1])
+    threading.Thread(target=_leave_with_server, daemon=True).start()
+    if hasattr(os, "nice"):
+        os.nice(10)  # searches come first
+    try:
+        desk = Desk(brgpu.Index.open(order["index"], device=order["device"]), Path(order["notes"]))
+        job = {"web": _fetch, "train": _train, "detect": _detect}[order["kind"]]
+        with watching(lambda stage, done, total: _say(stage=stage, done=done, total=total)):
+            job(desk, desk.notes.topic(order["topic"]), order)
+    except (BrgpuError, OSError) as error:
+        _say(error=str(error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

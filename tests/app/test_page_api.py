@@ -1,0 +1,222 @@
+"""The page's JSON API, and who may use it."""
+
+import csv
+import io
+import os
+import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import brgpu
+from brgpu.app.cli import main
+
+httpx = pytest.importorskip("httpx")
+TestClient = pytest.importorskip("fastapi.testclient").TestClient
+
+from brgpu.app.page import guard  # noqa: E402
+from brgpu.app.page.api import create_app  # noqa: E402
+
+TOKEN = "sixteen characters"
+
+
+@pytest.fixture
+def connect(collection):
+    def new(**options):
+        app = create_app(brgpu.Index.open(collection.path), collection.path / "page", **options)
+        return TestClient(app, "http://localhost/api/")
+
+    return new
+
+
+def begin(client, example, text=None):
+    path = f"concepts/{client.post('concepts', json={'text': text}).json()['id']}"
+    assert client.post(f"{path}/uploads", content=Path(example).read_bytes()).is_success
+    return path
+
+
+def ranking(response):
+    assert response.is_success, response.text
+    return [hit["id"] for hit in response.json()["hits"]]
+
+
+def test_marks_give_the_apis_ranking_and_survive(connect, collection, scenes):
+    client = connect()
+    path, other = begin(client, scenes.images[0]), begin(client, scenes.images[1])
+    concept, apart = collection.learn(None, scenes.images[0]), ranking(client.get(f"{other}/hits"))
+    hits = collection.search(concept, 60)
+    pages = [ranking(client.get(f"{path}/hits?offset={n}&limit=20")) for n in (0, 20, 40)]
+    assert [i for page in pages for i in page] == [hit.id for hit in hits]
+    good, bad = hits[9], hits[1]
+    client.post(f"{path}/marks", json={bad.key: "right", good.key: "right"})
+    before = ranking(client.get(f"{path}/hits"))
+    expected = [
+        h.id for h in collection.search(collection.refine(concept, good, bad), 60) if h.id != bad.id
+    ]
+    assert ranking(client.post(f"{path}/marks", json={bad.key: "wrong"})) == expected
+    client = connect()  # a restart
+    assert ranking(client.get(f"{path}/hits")) == expected
+    assert ranking(client.get(f"{other}/hits")) == apart
+    assert ranking(client.post(f"{path}/undo")) == before
+
+
+def test_marks_follow_content_through_a_move_and_a_prune(connect, collection, scenes, tmp_path):
+    client, hit = connect(), [*collection.items()][20]
+    path = begin(client, scenes.images[0])
+    client.put(f"{path}/boxes/{hit.key}", json={"boxes": [[-5, 2, 30, 40]]})
+    Path(hit).rename(moved := tmp_path / "photos/moved.jpg")
+    Path(next(collection.items())).unlink()
+    brgpu.Index.build(tmp_path / "photos", collection.path, prune=True)
+    for view in ("marked", "boxed"):
+        (row,) = client.get(f"{path}/hits?view={view}").json()["hits"]
+        assert (row["path"], row["id"], row["boxes"]) == (str(moved), 19, [[0, 2, 30, 40]])
+
+
+def test_every_item_has_a_picture_and_only_a_video_is_sent_whole(connect, collection):
+    client = connect()
+    for hit in collection.items():
+        picture = np.array(Image.open(io.BytesIO(client.get(f"items/{hit.key}/thumbnail").content)))
+        assert 5 < picture.mean() < 250
+        assert client.get(f"items/{hit.key}").json()["path"] == hit.path
+        video = client.get(f"items/{hit.key}/video", headers={"Range": "bytes=0-9"})
+        assert video.status_code == (404 if hit.time is None else 206)
+    os.remove(hit)
+    assert client.get(f"items/{hit.key}/thumbnail").status_code == 404
+
+
+def test_crops_strikes_senses_and_filters(connect, collection, scenes):
+    client = connect()
+    path, box = begin(client, scenes.images[0]), scenes.boxes[0][0].tolist()
+    client.put(f"{path}/examples/1", json={"crop": box})
+    cropped = collection.learn(None, brgpu.Crop(scenes.images[0], box))
+    assert ranking(client.get(f"{path}/hits")) == [hit.id for hit in collection.search(cropped, 60)]
+    other = [*collection.items()][7]
+    client.post(f"{path}/examples", json={"key": other.key})
+    client.put(f"{path}/examples/1", json={"struck": True})
+    assert ranking(client.get(f"{path}/hits"))[0] == other.id
+    assert len(ranking(client.get(f"{path}/hits?media=video&colour="))) == 2
+    keys = client.get(f"{path}/senses").json()[-1]
+    client.put(f"{path}/sense", json={"sense": len(client.get(f"{path}/senses").json()) - 1})
+    assert [hit["key"] for hit in client.get(f"{path}/hits?limit=4").json()["hits"]] == keys
+
+
+def test_bad_requests_say_why(connect, collection, scenes, monkeypatch):
+    client, key = connect(), next(collection.items()).key
+    path = begin(client, scenes.images[0])
+    monkeypatch.setattr(guard, "MAX_UPLOAD", 1000)
+    words = f"concepts/{client.post('concepts', json={'text': 'cat'}).json()['id']}"
+    for response, status, message in [
+        (client.post(f"{path}/uploads", content=b"text"), 400, "not an image"),
+        (client.post(f"{path}/uploads", content=iter([bytes(600)] * 9)), 413, "limit"),
+        (client.get(f"{words}/hits"), 400, "cannot read words"),
+        (client.get("concepts/99/hits"), 404, "no concept 99"),
+        (client.post("concepts/99/marks", json={key: "right"}), 404, "no such concept"),
+        (client.post(f"{path}/marks", json={"0" * 32: "right"}), 404, "no such item"),
+        (client.post(f"{path}/marks", json={key: "maybe"}), 422, "right"),
+        (client.put(f"{path}/boxes/{key}", json={"boxes": [[9, 9, 1, 1]]}), 400, "inverted"),
+        (client.get(f"{path}/export/coco"), 400, "no boxes"),
+        (client.post(f"{path}/job", json={"kind": "web", "source": "searxng:x"}), 400, "offers"),
+        (client.get("items/..%2F..%2Fcatalogue.sqlite/video"), 404, ""),
+        (client.get("http://localhost/..%2Fapi.py"), 404, ""),
+    ]:
+        assert (response.status_code, message in response.json()["detail"]) == (status, True)
+    assert len(list((collection.path / "page/files").glob("[!.]*"))) == 1
+
+
+def test_other_sites_and_hosts_are_refused(connect):
+    client = connect()
+    for headers in (
+        {"Host": "other.test"},
+        {"Host": "localhost.other.test"},
+        {"Origin": "null"},
+        {"Origin": "http://localhost:1"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ):
+        assert client.post("concepts", json={}, headers=headers).status_code == 403
+    assert client.get("concepts", headers={"Host": "[::1]:8000"}).json() == []
+    assert (
+        "default-src 'self'" in client.get("http://localhost/").headers["content-security-policy"]
+    )
+
+
+def test_any_other_address_needs_a_token(connect, collection, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", str(collection.path), "--host", "0.0.0.0"])
+    assert "token" in capsys.readouterr().err
+    client = connect(token=TOKEN)
+    assert (
+        client.get("index").status_code
+        == client.get("http://localhost/?token=x").status_code
+        == 401
+    )
+    assert client.get("index", headers={"Authorization": f"Bearer {TOKEN}"}).is_success
+    assert client.get("http://localhost/", params={"token": TOKEN}).is_success
+    assert client.get("index").is_success  # by its cookie
+
+
+def test_exports_keep_awkward_names(connect, collection, scenes):
+    client = connect()
+    path = begin(client, scenes.images[0])
+    client.patch(path, json={"name": '=a/"b"\r\né'})
+    table = client.get(f"{path}/export/csv").content.decode(errors="surrogateescape")
+    rows = csv.DictReader(io.StringIO(table, newline=""))
+    assert {row["path"] for row in rows} == {hit.path for hit in collection.items()}
+    files = client.get(f"{path}/export/files")
+    assert "%C3%A9-files.zip" in files.headers["content-disposition"]
+    assert len(zipfile.ZipFile(io.BytesIO(files.content)).namelist()) == len(collection) + 1
+
+
+def test_a_job_can_fail_or_be_cancelled(connect, collection, scenes):
+    client = connect()
+    path = begin(client, scenes.images[0])
+    client.post(f"{path}/job", json={"kind": "detect"})
+    assert "Another job" in client.post(f"{path}/job", json={"kind": "train"}).json()["detail"]
+    assert client.delete(f"{path}/job").json()["job"]["state"] == "cancelled"
+    client.post(f"{path}/job", json={"kind": "detect"})
+    while (job := client.get(path).json()["job"])["state"] == "running":
+        time.sleep(0.1)
+    assert (job["state"], "no detector yet" in job["error"]) == ("failed", True)
+
+
+def test_eight_clients_at_once_get_their_own_answers(serve, collection, scenes):
+    def person(number):
+        with httpx.Client(base_url=f"{address}api/", timeout=60, trust_env=False) as client:
+            path, marks = begin(client, scenes.images[number]), hits[number : number + 15 : 3]
+            for hit in marks:
+                answer = client.post(f"{path}/marks", json={hit.key: "right"})
+            return ranking(answer), marks
+
+    hits = [*collection.items()][10:]
+    with serve(collection) as address, ThreadPoolExecutor(8) as pool:
+        for number, (ids, marks) in enumerate(pool.map(person, range(8))):
+            concept = collection.refine(collection.learn(None, scenes.images[number]), marks)
+            assert ids[:20] == [hit.id for hit in collection.search(concept, 20)]
+
+
+def test_an_index_gives_background_and_a_shortlist_to_the_commands(
+    collection, detector, scenes, tmp_path, capsys
+):
+    detector.save(tmp_path / "model")
+    (concept := collection.learn(None, scenes.images[0])).save(tmp_path / "concept")
+    command = ["detect", tmp_path / "model", collection.path, "--concept", tmp_path / "concept"]
+    with pytest.raises(SystemExit, match="0"):
+        main([*map(str, command), "-k", "3", "--export", "voc", "--out", str(tmp_path / "boxes")])
+    found = brgpu.Dataset.open(tmp_path / "boxes")
+    assert {Path(p).name for p in found.images} == {
+        Path(h).name for h in collection.search(concept, 3)
+    }
+    command = [
+        "train",
+        tmp_path / "boxes",
+        "--out",
+        tmp_path / "again",
+        "--background",
+        collection.path,
+    ]
+    with pytest.raises(SystemExit, match="0"):
+        main([*map(str, command), "--set", "words=16", "--set", "rounds=1"])
+    assert brgpu.Detector.load(tmp_path / "again").classes == found.classes
