@@ -12,14 +12,20 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import as_line, compare
+from benchmarks.limits import peak
 from brgpu.devices import choose_device
 
 JOBS = {
+    "limits": "limits",
     **dict.fromkeys(["chi2", "words", "pq", "svm"], "ops"),
     **dict.fromkeys(["phow", "bow", "fisher", "siglip"], "encoders"),
     "detection": "detection",
     **dict.fromkeys(["search", "scale"], "search"),
+    "neural": "neural",
+    "cold": "commands",
+    **dict.fromkeys(["video", "export", "archive"], "archive"),
 }
+LONG = ("scale", "archive")  # run only when they are named
 
 
 def run(names, device):
@@ -42,7 +48,7 @@ def run(names, device):
                 for row in getattr(import_module(f"benchmarks.{JOBS[name]}"), name)(
                     device, Path(work)
                 ):
-                    report["rows"].append(compare(row, device))
+                    report["rows"].append(compare(row, device, peak))
                     print(as_line(report["rows"][-1]), flush=True)
             except ImportError as error:
                 report["skipped"][name] = str(error)
@@ -60,7 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default="bench.json")
     options = parser.parse_args()
     result = run(
-        options.jobs or [name for name in JOBS if name != "scale"], choose_device(options.device)
+        options.jobs or [name for name in JOBS if name not in LONG], choose_device(options.device)
     )
     options.out.write_text(json.dumps(result, indent=1))
     raise SystemExit(bool(result["failed"]))

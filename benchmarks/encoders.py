@@ -10,10 +10,9 @@ from PIL import Image
 import brgpu
 from benchmarks import vlfeat
 from benchmarks.harness import Row
-from benchmarks.inputs import photos
+from benchmarks.inputs import photos, pretrained
 from brgpu.encoding.mixture import Mixture
 from brgpu.encoding.registry import make_encoder
-from brgpu.features.pretrained import MODELS
 from brgpu.features.sift import to_grey
 from brgpu.images.load import load_image
 from brgpu.kernels.linear import fastest_dtype
@@ -138,14 +137,12 @@ def fisher(device, work):
 
 
 def siglip(device, work):
-    from transformers import AutoImageProcessor, SiglipVisionModel
+    from transformers import SiglipImageProcessor, SiglipVisionModel
 
-    encoder = make_encoder("siglip", [], device)
-    processor = AutoImageProcessor.from_pretrained(MODELS["siglip"])
-    model = SiglipVisionModel.from_pretrained(MODELS["siglip"], dtype=fastest_dtype(device)).to(
-        device
-    )
-    for size, count in (((4000, 3000), 16), ((500, 375), 2048 if device.type == "cuda" else 16)):
+    encoder = make_encoder(folder := pretrained("siglip", work), [], device)
+    processor = SiglipImageProcessor.from_pretrained(folder)
+    model = SiglipVisionModel.from_pretrained(folder, dtype=fastest_dtype(device)).to(device)
+    for size, count in (((4000, 3000), 16), ((500, 375), 2048 if device.type == "cuda" else 48)):
         paths = photos(work, count, size)
 
         def ours(paths=paths):
@@ -174,4 +171,5 @@ def siglip(device, work):
             peer,
             _cosine,
             (count, "images"),
+            (count * 35.0, "int8" if device.type == "cpu" else "bfloat16"),
         )

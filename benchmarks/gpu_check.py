@@ -6,13 +6,14 @@ report is rewritten after each, so that it survives a time limit.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.__main__ import JOBS
+from benchmarks.__main__ import JOBS, LONG
 from brgpu.devices import choose_device
 from brgpu.errors import BrgpuError
 
@@ -31,7 +32,9 @@ def _run(*args, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["tests", *(j for j in JOBS if j not in ("scale", "siglip"))]
+        "parts",
+        nargs="*",
+        default=["tests", *(j for j in JOBS if j not in (*LONG, "cold", "video", "export"))],
     )
     parser.add_argument("--device", default="cuda", help="cpu rehearses it without a GPU")
     parser.add_argument("--out", type=Path, default="gpu-check.json")
@@ -42,6 +45,7 @@ def main():
         sys.exit(str(error))
     if not find_spec("kornia"):
         sys.exit("kornia must be installed: the SIFT rows need it.")
+    os.environ["BRGPU_BENCH_RANDOM"] = "1"
     for part in options.parts:
         with tempfile.TemporaryDirectory() as work:
             rows = Path(work, "rows.json")

@@ -20,6 +20,7 @@ class Row:
     peer: object = None
     accuracy: object = None
     amount: tuple[float, str] | None = None  # work done by one call, and its unit
+    bound: tuple[float, str] | None = None  # 10^9 bytes or operations, and which of the limits
 
 
 def resident(field):
@@ -60,7 +61,7 @@ def measure(work, device, budget=1.5):
     }, result
 
 
-def compare(row, device):
+def compare(row, device, peak):
     """Run a row. A peer that is not installed is reported as missing."""
     ours, result = measure(row.ours, device)
     report, theirs = {"job": row.job, "ours": ours, "peer_name": row.peer_name}, None
@@ -74,6 +75,9 @@ def compare(row, device):
         report["accuracy"] = row.accuracy(result, theirs)
     if row.amount:
         report["rate"] = f"{row.amount[0] / ours['s']:,.1f} {row.amount[1]}/s"
+    if row.bound:
+        amount, kind = row.bound
+        report["share"] = f"{amount / ours['s'] / peak(kind, device):.0%} of the {kind} limit"
     return report
 
 
@@ -87,7 +91,7 @@ def as_line(report):
             else ""
         )
 
-    ratio = f"{report['ratio']:.1f}x" if "ratio" in report else ""
-    notes = "; ".join(report[key] for key in ("rate", "accuracy") if key in report)
+    ratio = f"{report['ratio']:.2f}x" if "ratio" in report else ""
+    notes = "; ".join(report[key] for key in ("rate", "share", "accuracy") if key in report)
     cells = report["job"], side(report["ours"]), report["peer_name"], side(report.get("peer"))
     return f"| {' | '.join([*cells, ratio, notes])} |"

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from brgpu.features.pretrained import MODELS, fetch
+
 
 def photos(folder, count, size=(500, 375)):
     """JPEG files of this size: from `$BRGPU_TEST_DATA` if it is set, else scikit-image's photos."""
@@ -31,6 +33,25 @@ def photos(folder, count, size=(500, 375)):
         paths.append(str(Path(folder, f"{size[0]}-{i}.jpg")))
         image.save(paths[-1], quality=90)
     return paths
+
+
+def pretrained(name, folder):
+    """The folder of siglip or dinov2: with `$BRGPU_BENCH_RANDOM`, of random weights in its shape."""
+    if not os.environ.get("BRGPU_BENCH_RANDOM"):
+        return str(fetch(MODELS[name]))
+    import transformers as t
+
+    folder = Path(folder, name)
+    if name == "siglip":
+        t.SiglipModel(t.SiglipConfig(text_config={"num_hidden_layers": 1})).save_pretrained(folder)
+    else:
+        config = t.Dinov2Config(
+            hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14
+        )
+        t.Dinov2Model(config).save_pretrained(folder)
+    t.SiglipImageProcessor().save_pretrained(folder)
+    (folder / "tokenizer_config.json").write_text("{}")
+    return str(folder)
 
 
 def embeddings(count, dim=768, seed=0, batch=50_000):

@@ -6,7 +6,7 @@ import torch
 import brgpu
 from benchmarks.harness import Row
 from brgpu.kernels.nearest_word import nearest_word
-from brgpu.kernels.pq_scan import pq_scan
+from brgpu.kernels.pq_scan import pq_scan, pq_tables
 from brgpu.svm.dual import Margins
 from brgpu.svm.linear import Pool, split_sgd
 
@@ -43,6 +43,7 @@ def words(device, work):
         "faiss-cpu",
         peer,
         lambda ours, theirs: f"{(ours.cpu().numpy() == theirs).mean():.1%} the same",
+        bound=(170_000 * 4000 * 256 / 1e9, "int8"),
     )
 
 
@@ -53,9 +54,7 @@ def pq(device, work):
         on_device, held = (centroids.to(device), weights.to(device)), []
 
         def ours(codes=codes, on_device=on_device):
-            return (
-                pq_scan(codes, (on_device[0] @ on_device[1][..., None])[..., 0]).topk(100).indices
-            )
+            return pq_scan(codes, pq_tables(*on_device)).topk(100).indices
 
         def peer(codes=codes, held=held):
             import faiss
@@ -74,6 +73,7 @@ def pq(device, work):
             peer if count < 10**6 else None,
             lambda a, b: f"{np.isin(a.cpu().numpy(), b).mean():.0%} of the top 100 the same",
             (codes.numel() / 1e9, "GB"),
+            (codes.numel() / 1e9, "memory"),
         )
 
 

@@ -3,7 +3,8 @@
 import subprocess
 import sys
 import time
-from itertools import cycle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, cycle
 
 import numpy as np
 import torch
@@ -26,6 +27,50 @@ def _recall(index, concepts):
     return f"recall {np.mean(kept) / 100:.3f} over {len(kept)} concepts"
 
 
+def _page(index, marks):
+    """Over HTTP, to a server in another process. Each round has new marks, so none is cached."""
+    import httpx
+
+    command = [sys.executable, "-m", "brgpu", "serve", index.path, "--port", "0"]
+    command += ["--device", str(index.device)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().split()[-1]
+            client = httpx.Client(base_url=f"{address}api/", timeout=60, trust_env=False)
+
+            def begin():
+                path = f"concepts/{client.post('concepts', json={}).json()['id']}/marks"
+                client.post(path, json={i: "right" if i in marks[:10] else "wrong" for i in marks})
+                return path
+
+            def through_page(path, item):
+                answer = client.post(path, json={item: "wrong"}).raise_for_status()
+                return [hit["id"] for hit in answer.json()["hits"]]
+
+            def bare(wrong):
+                hits = index.search(index.learn(None, marks[:10], marks[10:] + wrong), 60)
+                return [hit.id for hit in hits]
+
+            def crowd():
+                def person(i):
+                    ids = through_page(begin(), 5000 + i)
+                    return ids[:30] == [n for n in bare([5000 + i]) if n not in marks[10:]][:30]
+
+                with ThreadPoolExecutor(8) as pool:
+                    return f"{sum(pool.map(person, range(8)))} of 8 clients at once got the API's ranking"
+
+            path, ours, theirs = begin(), count(1000), count(1000)
+            yield Row(
+                "a round of feedback through the page, 1M x 768",
+                lambda: through_page(path, next(ours)),
+                "the bare API",
+                lambda: bare(list(range(1000, next(theirs) + 1))),
+                lambda *_: crowd(),
+            )
+        finally:
+            server.terminate()
+
+
 def search(device, work):
     x = torch.cat(list(embeddings(1_000_000)))
     index = brgpu.Index.from_vectors(x, work / "million", device=device)
@@ -46,6 +91,7 @@ def search(device, work):
         "faiss IndexFlatIP",
         lambda: flat(next(theirs).weights.cpu()),
         lambda *_: _recall(index, concepts),
+        bound=(0.096, "memory"),
     )
     marks = [hit.id for hit in index.search(concepts[0], 20)]
 
@@ -65,6 +111,7 @@ def search(device, work):
         "faiss + scikit-learn",
         feedback,
     )
+    yield from _page(index, marks)
     command = [
         sys.executable,
         "-m",

@@ -1,18 +1,42 @@
 """The entry points' choice of device."""
 
+import logging
+import warnings
+from functools import cache
+
 import torch
 
 from brgpu.errors import BrgpuError
 
 Device = torch.device | str | None
 
+log = logging.getLogger("brgpu")
+
+
+@cache
+def _usual() -> str:
+    """CUDA if it works. A driver that is too old, or a card that torch does not support, fails."""
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        try:
+            if torch.cuda.is_available():
+                log.info("Using %s, through CUDA.", torch.cuda.get_device_name())
+                torch.ones(1, device="cuda").sum().item()
+                return "cuda"
+            fault = str(complaints[0].message) if complaints else None
+        except RuntimeError as error:
+            fault = str(error)
+    if fault:
+        log.warning("Using the CPU, because CUDA fails: %s", fault.strip().partition("\n")[0])
+    else:
+        log.info("Using the CPU: there is no CUDA device.")
+    return "cpu"
+
 
 def choose_device(device: Device) -> torch.device:
     """`device`, checked. None means CUDA if there is one, and else the CPU."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        chosen = torch.device(device)
+        chosen = torch.device(_usual() if device is None else device)
     except RuntimeError:
         chosen = torch.device("meta")
     if chosen.type == "cpu":

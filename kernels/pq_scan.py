@@ -70,6 +70,23 @@ def _cuda(codes: Tensor, tables: Tensor, rows: Tensor) -> Tensor:
 _op = custom_op("pq_scan", cpu=_cpu, cuda=_cuda, fake=_fake)
 
 
+@cpu_kernel
+def _tabulate(centroids: Any, parts: Any, out: Any) -> None:
+    for m in numba.prange(len(out)):
+        own, row, (a, b, c, d) = centroids[m].reshape(-1), out[m], parts[m]
+        for k in range(len(row)):
+            row[k] = a * own[4 * k] + b * own[4 * k + 1] + c * own[4 * k + 2] + d * own[4 * k + 3]
+
+
+def pq_tables(centroids: Tensor, parts: Tensor) -> Tensor:
+    """(M, K, d) and (M, d) float32 -> (M, K) inner products."""
+    if not centroids.is_cpu or parts.shape[1] != 4:  # BLAS is slow on rows so short
+        return (centroids @ parts[..., None])[..., 0]
+    out = centroids.new_empty(centroids.shape[:2])
+    _tabulate(centroids.contiguous(), parts.contiguous(), out)
+    return out
+
+
 def pq_scan(codes: Tensor, tables: Tensor, rows: Tensor | None = None) -> Tensor:
     """sum_m tables[m, codes[n, m]] for each of `rows`, or for every row.
 

@@ -10,6 +10,8 @@ from brgpu.app import demo, detection, reports, retrieval, serve
 from brgpu.app.common import printable
 from brgpu.errors import BrgpuError
 
+_PACKAGES = {"PIL": "pillow", "skimage": "scikit-image", "yaml": "pyyaml"}  # by module
+
 app = typer.Typer(
     help="Find a thing in a photo or video collection, and draw boxes round it.",
     add_completion=False,
@@ -42,10 +44,19 @@ def main(args: list[str] | None = None) -> None:
     log, notices = logging.getLogger("brgpu"), logging.StreamHandler()
     notices.setFormatter(_OneLine())
     log.addHandler(notices)
+    log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
     try:
         app(args, prog_name="brgpu")
     except (BrgpuError, OSError) as error:
         log.error("brgpu: %s", error)
         sys.exit(1)
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        log.error(
+            "brgpu: this needs a package that is missing: pip install %s",
+            _PACKAGES.get(module, module),
+        )
+        sys.exit(1)
     finally:
         log.removeHandler(notices)
+        log.setLevel(logging.NOTSET)

@@ -16,6 +16,7 @@ def demo(
 ) -> None:
     """Index, search, train and detect on scenes made from bundled photos."""
     from brgpu.datasets.scenes import make_scenes
+    from brgpu.devices import choose_device
     from brgpu.pictures.save import save_drawing
     from brgpu.pictures.sheet import contact_sheet
 
@@ -24,7 +25,9 @@ def demo(
             make_scenes(Path(work, "known"), 80),
             make_scenes(Path(work, "unseen"), 50, seed=1),
         )
-        print_row("Indexing 50 scenes. The first run also compiles the kernels.")
+        print_row(
+            f"Indexing 50 scenes on {choose_device(device)}. The first run also compiles the kernels."
+        )
         index = brgpu.Index.build(
             Path(work, "unseen"), Path(work, "index"), encoder="bow", device=device
         )

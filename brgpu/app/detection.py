@@ -105,14 +105,15 @@ def train(
         f"{len(data)} images; boxes: "
         + ", ".join(f"{name} {n}" for name, n in data.counts().items())
     )
-    brgpu.Detector.train(
+    detector = brgpu.Detector.train(
         data,
         classes=data.classes if classes else None,
         background=_pictures(background, lambda index: index.sample(200)),
         device=device,
         **options,
-    ).save(out)
-    print_row(f"Saved {out}.")
+    )
+    detector.save(out)
+    print_row(f"Trained on {detector.device}. Saved {out}.")
 
 
 def detect(
@@ -172,7 +173,8 @@ def detect(
             cells = found.labels[i], f"{found.scores[i]:.3f}", *(f"{v:.1f}" for v in box)
             print_row(found.path, *cells, *when)
     if export and out and speaks():
-        brgpu.Dataset.from_detections(kept, detector.classes).export(out, export, force=force)
+        # It was checked above; what is there now can only be this run's drawings.
+        brgpu.Dataset.from_detections(kept, detector).export(out, export, force=True)
     if as_json and speaks():
         print_json([found.record() for found in kept])
 

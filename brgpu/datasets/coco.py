@@ -15,13 +15,23 @@ from brgpu.progress import progress
 _KEPT = {"id", "image_id", "category_id", "bbox", "iscrowd"}
 
 
+def _mentions_annotations(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(2**20)
+    return len(start) == 2**20 or b'"annotations"' in start.replace(b"\0", b"")
+
+
 def coco_splits(folder: Path) -> dict[str, Path]:
     """The COCO files of a folder in one of the usual layouts, by split."""
     patterns = ("*.json", "*/_annotations.coco.json", "annotations/*.json")
     files = [p for pattern in patterns for p in sorted(folder.glob(pattern)) if p.name[0] != "."]
     files = [p for p in files if p.name.startswith("instances_")] or files
+    files = [p for p in files if _mentions_annotations(p)]
     names = (
-        p.parent.name if p.name[0] == "_" else p.stem.removeprefix("instances_") for p in files
+        p.parent.name
+        if p.name[0] == "_"
+        else re.sub("_?(instances|annotations)_?", "", p.stem) or p.stem
+        for p in files
     )
     return {re.sub(r"^valid$", "val", name): p for name, p in zip(names, files, strict=True)}
 
@@ -73,21 +83,26 @@ def _numbers(values: Any, count: int, what: str, where: str) -> list[float]:
         raise BrgpuError(f"{where}: {what} should be {count} number{'s' * (count > 1)}.") from None
 
 
-def _locate(name: str, path: Path, where: str) -> str:
-    """An image, in any of the folders where tools put those of the annotation file `path`."""
-    here, split = path.parent, path.stem.rpartition("_")[2]
+def _image_folders(path: Path) -> list[Path]:
+    """Where tools put the images of the annotation file `path`, the likeliest first."""
+    here, words = path.parent, [w for w in re.split("[_.-]", path.stem)[::-1] if w]
     bases = [here, here.parent] if here.name.lower().startswith("annot") else [here]
-    folders = [base / own for base in bases for own in (split, f"images/{split}")]
+    folders = [base / inner / w for w in words for base in bases for inner in ("", "images")]
     folders += [base / own for base in bases for own in ("", "images", "data", "JPEGImages")]
-    folders.append(here.parent / "images")
+    return [*filter(None, map(existing, [*folders, here.parent / "images"]))]
+
+
+def _locate(name: str, folders: list[Path], where: str) -> str:
+    """An image. Of another machine's path, the ends are tried."""
     name = name.replace("\\", "/")
     foreign = os.path.isabs(name) or re.match(r"[A-Za-z]:/|\.\./", name)
     parts = name.split("/")
-    for first in range(len(parts) if foreign else 1):  # another machine's path: try its ends
-        for folder in folders:
-            if (found := existing(folder / "/".join(parts[first:]))) and found.is_file():
+    ends = ["/".join(parts[first:]) for first in range(len(parts) if foreign else 1)]
+    for spelt in (Path, existing):  # as written first, which is quick
+        for place in (os.path.join(folder, end) for end in ends for folder in folders):
+            if (found := spelt(Path(place))) and os.path.isfile(found):
                 return str(found)
-    raise BrgpuError(f"{where}: there is no image {name} beside {path.name}.")
+    raise BrgpuError(f"{where}: there is no image {name} beside it.")
 
 
 def read_coco(path: Path, frame: str | None) -> tuple[list[Entry], dict[str, int | str]]:
@@ -115,11 +130,15 @@ def read_coco(path: Path, frame: str | None) -> tuple[list[Entry], dict[str, int
         (crowd,) = _numbers([thing.get("iscrowd") or 0], 1, "iscrowd", where)
         things[owner].append(([x, y, x + width, y + height], names[category_id], crowd != 0))
         used.add(category_id)
-    entries = []
+    entries: list[Entry] = []
+    written: dict[str, str] = {}
+    folders = _image_folders(path)
     for key, (image, where) in progress(images.items(), "Reading annotations"):
         if not isinstance(name := image.get("file_name"), str):
             raise BrgpuError(f"{where}: it has no file_name.")
-        file, own = _locate(name, path, where), things[key]
+        file, own = _locate(name, folders, where), things[key]
+        if written.setdefault(file, name) != name:
+            raise BrgpuError(f"{where}: both {name} and {written[file]} lead to the image {file}.")
         sides = [image.get(side) or 0 for side in ("width", "height")]
         width, height = _numbers(sides, 2, "width and height", where)
         size, boxes = to_upright(file, [t[0] for t in own], (width, height), where, frame)

@@ -97,15 +97,15 @@ class Dataset:
         return data
 
     @classmethod
-    def from_detections(
-        cls, detections: Iterable[Any], classes: Sequence[str] | None = None
-    ) -> "Dataset":
-        """What `Detector.detect` found, to export or to train on."""
+    def from_detections(cls, detections: Iterable[Any], detector: Any = None) -> "Dataset":
+        """What `Detector.detect` found, to export or to train on. The `detector` gives the classes."""
         entries = [
             Entry(f.image, f.size, f.boxes, f.labels, [False] * len(f), scores=f.scores.tolist())
             for f in detections
         ]
-        return cls.from_entries(entries, classes)
+        if detector is None:
+            return cls.from_entries(entries)
+        return cls.from_entries(entries, detector.classes, detector.category_ids)
 
     def export(self, folder: PathLike, format: str = "coco", *, force: bool = False) -> None:
         """Write "coco", "voc" or "yolo" annotations, with copies of the images.

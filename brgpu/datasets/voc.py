@@ -18,6 +18,7 @@ from brgpu.images.decode import was_drawn
 from brgpu.images.walk import walk_files
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
+from brgpu.storage.folders import EXPORT_LIST
 
 _MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
 
@@ -101,13 +102,15 @@ def _listed(folder: Path, split: str) -> list[str]:
 def _annotations(folder: Path) -> Iterator[Path]:
     seen = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        if (real := os.path.realpath(parent)) in seen or (seen and EXPORT_LIST in files):
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "@", "__")))
         yield from (
-            Path(parent, n) for n in sorted(files) if n.lower().endswith(".xml") and n[0] != "."
+            Path(parent, n)
+            for n in sorted(files)
+            if n.lower().endswith(".xml") and n[0] != "." and not n.endswith(".aux.xml")  # GDAL's
         )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,15 +53,26 @@ def _find(written: str, path: Path, base: Any) -> Path | None:
     written, here = written.strip().replace("\\", "/"), path.parent
     root = here / base.replace("\\", "/") if isinstance(base, str) else here
     parts = [part for part in written.split("/") if part]
-    ends = (parts[i:] for i in range(len(parts)) if not i or parts[i:] != ["images"])
+    # `train/images` must not come down to a folder `images` that other splits would find too.
+    split = len(parts) > 1 and parts[-2].lower().startswith(_SPLITS)
+    ends = (parts[i:] for i in range(len(parts) - (split and parts[-1] == "images")))
     places = [here / written.removeprefix("../")] if written.startswith("../") else []
     places += [root / written, *(here.joinpath(*end) for end in ends)]
     return next(filter(None, map(existing, places)), None) if written else None
 
 
 def _places(path: Path, config: dict[str, Any], split: str) -> list[Path | None]:
-    listed = own if isinstance(own := config.get(split) or [], list) else [own]
-    return [_find(p, path, config.get("path")) if isinstance(p, str) else None for p in listed]
+    def find(name: str) -> list[Path | None]:
+        listed = own if isinstance(own := config.get(name) or [], list) else [own]
+        return [_find(p, path, config.get("path")) if isinstance(p, str) else None for p in listed]
+
+    # Another set's train/images, from another machine, is not this one's.
+    other = (
+        split != "train"
+        and re.match(r"/|\w:", str(config.get(split)))
+        and config.get(split) != config.get("train")
+    )
+    return [None if other and place in find("train") else place for place in find(split)]
 
 
 def yolo_splits(path: Path) -> list[str]:
@@ -155,6 +167,11 @@ def read_yolo(path: Path, split: str | None, frame: str | None) -> tuple[list[En
             if bare
             else f"{path}: the split has no images."
         )
+    whole = not any(place and place.is_file() for place in places)  # a list may take only some
+    for folder in {label.parent for label in owners} if whole else ():
+        texts = folder.glob("[!.]*.txt") if "labels" in map(str.lower, folder.parts[-3:]) else ()
+        if stray := [p for p in texts if p not in owners and p.name.lower() != "classes.txt"]:
+            raise BrgpuError(f"{min(stray)}: there is no image named {min(stray).stem}.")
     if bare:
         log.warning(
             "%d images have no label file and are background, such as %s.",

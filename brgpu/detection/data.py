@@ -1,9 +1,12 @@
 """The Lightning data module: a training set, with its features and boxes as a search sees them."""
 
+import os
 import random
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
@@ -11,13 +14,14 @@ from torch import Tensor
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.features import Features
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import Source, expand, in_background, is_still_file, load_image, longest_side
+from brgpu.images.load import Source, expand, in_background, is_path, load_image, longest_side
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
+from brgpu.storage.cache import cache_folder
 
 _VALIDATION_NEGATIVES = 1000  # section 6.1
 _BACKGROUND = 200  # photos; more than this changed nothing
-_MEMORY = 6 * 2**30  # of maps; the rest are read from the disk cache when they are drawn
+_MEMORY = 6 * 2**30  # of maps; the rest wait in a file until they are drawn
 
 
 def with_few_negatives(data: Dataset, classes: Sequence[str], seed: int) -> Dataset:
@@ -26,6 +30,10 @@ def with_few_negatives(data: Dataset, classes: Sequence[str], seed: int) -> Data
     others = [i for i, flag in enumerate(holds) if not flag]
     drawn = set(random.Random(seed).sample(others, min(len(others), _VALIDATION_NEGATIVES)))
     return data.subset(i for i, flag in enumerate(holds) if flag or i in drawn)
+
+
+def _identity(image: Any) -> object:
+    return (os.path.abspath(image), getattr(image, "time", None)) if is_path(image) else id(image)
 
 
 class DetectorDataModule(pl.LightningDataModule):
@@ -57,7 +65,8 @@ class DetectorDataModule(pl.LightningDataModule):
         if not self.data.classes:
             raise BrgpuError("The dataset has no boxes to train on.")
         self.val = None if val is None else Dataset.resolve(val, val_split, training=False)
-        self._background = list(expand(background))
+        taught = {_identity(image) for image in self.data.images}
+        self._background = [own for own in expand(background) if _identity(own[0]) not in taught]
         self.feed: Callable[[], Iterator[Any]] = lambda: iter(())  #: set by the module
 
     def background(self, seed: int) -> list[Source]:
@@ -81,7 +90,8 @@ class DetectorDataModule(pl.LightningDataModule):
 
     def load(self, features: Features, mirror: bool) -> None:
         """Extract the features, once for all classes. Ranks start apart, and share the cache."""
-        self._features, self._mirror = features, mirror
+        self._spill: Any = None
+        self._spilt: dict[int, int] = {}
         self._maps: dict[int, Tensor] = {}
         self._sizes: dict[int, Tensor] = {}
         share = self.trainer.global_rank / self.trainer.world_size if self.trainer else 0
@@ -90,14 +100,19 @@ class DetectorDataModule(pl.LightningDataModule):
         made = features.cached([images[i] for i in order], mirror)
         for i, maps in zip(order, progress(made, "Extracting features", len(order)), strict=True):
             self._sizes[i] = features.step * torch.tensor(maps.shape[:-3:-1]).float()
-            if (held := held + maps.nbytes) <= _MEMORY or not is_still_file(images[i]):
+            if (held := held + maps.nbytes) <= _MEMORY:
                 self._maps[i] = maps
+            else:
+                self._spill = self._spill or tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+                self._spilt[i] = self._spill.seek(0, os.SEEK_END)
+                np.save(self._spill, maps.numpy())
 
     def maps(self, image: int) -> Tensor:
         """An image's map and, if they were asked for, its mirror image's."""
         if image in self._maps:
             return self._maps[image]
-        return next(self._features.cached([self.data.entries[image].image], self._mirror))
+        self._spill.seek(self._spilt[image])
+        return torch.from_numpy(np.load(self._spill))
 
     def working_size(self, image: int) -> Tensor:
         """(2,) width and height of an image as the search sees it."""

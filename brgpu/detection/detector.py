@@ -24,7 +24,7 @@ from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.batches import chunks, extract_stream, shrinking
 from brgpu.features.team import gathered
 from brgpu.images.decode import Size
-from brgpu.images.load import expand, is_path, pictures
+from brgpu.images.load import expand, is_path, is_whole_video, pictures
 from brgpu.metrics.boxes import iou
 from brgpu.metrics.precision import check_metric
 from brgpu.progress import progress
@@ -38,9 +38,14 @@ class Detector:
     """Finds objects of the classes it was trained on. Make one with `train` or `load`."""
 
     def __init__(
-        self, classes: Sequence[str], features: Features, ranking: Ranking | NeuralRanking
+        self,
+        classes: Sequence[str],
+        features: Features,
+        ranking: Ranking | NeuralRanking,
+        category_ids: dict[str, int | str] | None = None,
     ) -> None:
         self.classes, self.features, self.ranking = list(classes), features, ranking
+        self.category_ids = category_ids or {}  #: those of a COCO training set, for exports
 
     @property
     def settings(self) -> Settings:
@@ -82,11 +87,13 @@ class Detector:
             self.classes,
             self.features,
             replace(self.ranking, settings=self.settings.changed(**options)),
+            self.category_ids,
         )
 
     def bundle(self) -> Bundle:
         """All that it knows."""
         bundle = Bundle({"classes": self.classes, "settings": asdict(self.settings)})
+        bundle.settings["category_ids"] = self.category_ids
         bundle.put("features", self.features.bundle())
         bundle.put("ranking", self.ranking.bundle())
         return bundle
@@ -98,11 +105,12 @@ class Detector:
         """The inverse of `bundle`."""
         settings = Settings(**bundle.settings["settings"])
         classes, features = bundle.settings["classes"], bundle.part("features")
+        ids = bundle.settings.get("category_ids")  # format version 1 has none
         if settings.ranker == "neural":
             neural = NeuralRanking.from_bundle(bundle.part("ranking"), settings)
-            return cls(classes, Tokens.from_bundle(features, neural.box_limits.device), neural)
+            return cls(classes, Tokens.from_bundle(features, neural.box_limits.device), neural, ids)
         ranking = Ranking.from_bundle(bundle.part("ranking"), settings, ranker, task_map)
-        return cls(classes, WordMaps.from_bundle(features), ranking)
+        return cls(classes, WordMaps.from_bundle(features), ranking, ids)
 
     def save(self, path: PathLike) -> None:
         """Write one file, atomically. Only another detector is ever replaced."""
@@ -126,13 +134,13 @@ class Detector:
         self, maps: list[Tensor], sizes: Sequence[Size], strategy: Callable[..., Leaves] = search
     ) -> list[Detections]:
         """Search a batch of maps, from images of these sizes, for every class."""
-        survey = self.ranking.survey([m.to(self.device) for m in maps])
         settings = self.settings
-        leaves = strategy(settings.partition, survey.spaces, survey.score, settings.limits)
-        if settings.ranker == "neural" and leaves.unfinished.max() >= settings.threshold:
-            log.warning("A search ran out of calls with objects left to find; raise max_calls.")
+        with torch.autocast(self.device.type, enabled=False):  # a caller's would coarsen the boxes
+            survey = self.ranking.survey([m.to(self.device) for m in maps])
+            leaves = strategy(settings.partition, survey.spaces, survey.score, settings.limits)
+            images, (classes, boxes) = survey.images[leaves.lanes], survey.name(leaves)
         calls = leaves.calls.view(len(maps), -1).sum(1).tolist()
-        images, (classes, boxes) = survey.images[leaves.lanes], survey.name(leaves)
+        left = leaves.unfinished.view(len(maps), -1).amax(1).tolist()
         scale = torch.tensor(sizes, device=self.device)[images].tile(2)
         boxes = (boxes / survey.spaces[leaves.lanes, :2].tile(2)).clamp(0, 1) * scale
         order = leaves.scores.argsort(descending=True, stable=True)
@@ -143,7 +151,9 @@ class Detector:
             for v in (boxes, leaves.scores, classes, leaves.found_after)
         )
         found = []
-        for n, size, box, score, label, after in zip(calls, sizes, *columns, strict=True):
+        for n, size, rest, box, score, label, after in zip(
+            calls, sizes, left, *columns, strict=True
+        ):
             first = _distinct(box, label, self.settings.overlap)
             score = score.where(first, score - self.settings.penalty)
             keep = score.argsort(descending=True, stable=True)[: int(score.isfinite().sum())]
@@ -155,6 +165,7 @@ class Detector:
                     n,
                     after[keep],
                     size=size,
+                    unfinished=rest,
                 )
             )
         return found
@@ -184,16 +195,25 @@ class Detector:
             sources: Iterable[Any] = ((s, flag or skip) for s, flag in expand(images, video=True))
             if not isinstance(images, Iterator):  # a missing folder is then named at once
                 sources = progress(list(sources), "Detecting")
-            for _, found in team.map("detect", sources):
+            for _, found in team.map("detect", sources, lambda pair: is_whole_video(pair[0])):
                 if isinstance(found, ImageError):
                     log.warning("Skipped %s", found)
-                else:
-                    yield found.above(least)
+                    continue
+                if found.unfinished >= max(least, self.settings.limits.sure):
+                    log.warning(
+                        "%s: the search ran out of calls with more to find; raise max_calls.",
+                        found.path or "An image",
+                    )
+                yield found.above(least)
 
     def _job(self, sources: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """Each image's or video frame's detections, or why a file in a folder was skipped."""
-        own, loading = tee((n, *view) for n, pair in sources for view in pictures(*pair))
         features = self.features
+        own, loading = tee(
+            (n, *view)
+            for n, (source, flag) in sources
+            for view in pictures(source, flag, features.fit_size)
+        )
         results = extract_stream(
             features.extract, (view[2] for view in loading), features.fit_size, self.device
         )

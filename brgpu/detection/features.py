@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ class Features(ABC):
 
     device: torch.device
     step: int  #: the side of a map's cell, in the working pixels that sets are measured in
+
+    @property
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The fields of `Settings` that it fixes."""
 
     @abstractmethod
     def fit_size(self, size: Size) -> Size:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from brgpu.detection.data import DetectorDataModule
 from brgpu.detection.detector import Detector
+from brgpu.detection.features import Features
 from brgpu.detection.learner import Learner, Ranks
 from brgpu.detection.neural.learner import NeuralLearner
 from brgpu.detection.results import Detections, score_detections
@@ -43,7 +44,7 @@ class DetectorModule(pl.LightningModule):
         ranker: "neural", "anchor", "chi2", "gaussian", "linear", or your own `Ranker`.
         task_map: "leaf", "size", or your own `TaskMap`.
         paper: Start from the paper's settings, not the tuned ones.
-        vocabulary: An SVM detector's `features`, to share its vocabulary and cached word maps.
+        vocabulary: Another detector's `features`, to share them and their cache.
         options: Any field of `Settings`.
     """
 
@@ -53,7 +54,7 @@ class DetectorModule(pl.LightningModule):
         task_map: str | TaskMap | None = None,
         *,
         paper: bool = False,
-        vocabulary: WordMaps | None = None,
+        vocabulary: Features | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -65,6 +66,7 @@ class DetectorModule(pl.LightningModule):
             if value is not None:
                 options[name] = value if isinstance(value, str) else "custom"
         options |= vocabulary.settings if vocabulary else {}
+        vocabulary = vocabulary if isinstance(vocabulary, WordMaps) else None
         settings = Settings.choose(options, paper=paper)
         self._given = set(vars(settings) if paper else options)
         self.save_hyperparameters(asdict(settings))
@@ -83,6 +85,8 @@ class DetectorModule(pl.LightningModule):
     @property
     def detector(self) -> Detector:
         """The detector as it stands."""
+        if not self._trainer:
+            self._move(self.device)  # after `load_from_checkpoint` or `to`
         if (detector := self._learner.final or self._learner.detector) is None:
             raise BrgpuError("This module has not been trained yet.")
         return detector
@@ -103,10 +107,17 @@ class DetectorModule(pl.LightningModule):
         self.weights = learner.weights
 
     def _move(self, device: torch.device) -> None:
-        if self._learner.detector and self._learner.detector.device != device:
-            self._adopt(self._learner.detector.bundle(), device)
+        if (own := self._learner.final or self._learner.detector) and own.device != device:
+            self._adopt(own.bundle(), device)
 
     def setup(self, stage: str) -> None:
+        if self.settings.ranker == "neural" and self.trainer.precision not in (
+            "32-true",
+            "bf16-mixed",
+        ):
+            raise BrgpuError(
+                "The ranker uses bfloat16 where that is faster; leave the Trainer's precision unset."
+            )
         self._move(self.trainer.strategy.root_device)
         if stage == "fit" and not self._learner.detector:
             self._learner.plan(self._data, self._given, self.trainer.strategy.root_device)
@@ -139,14 +150,19 @@ class DetectorModule(pl.LightningModule):
 
     def training_step(self, batch: tuple[Any, bool], step: int) -> None:
         optimisers = own if isinstance(own := self.optimizers(), list) else [own]
-        logged = self._learner.step(batch[0], optimisers, self.manual_backward)
-        if batch[1] or step + 1 >= self.trainer.num_training_batches:  # a Trainer may set a limit
-            logged |= self._learner.end_round(self._ranks, optimisers)
-            self._learner.round += 1
+        learner = self._learner
+        with torch.autocast(self.device.type, enabled=False):  # boxes need float32
+            logged = learner.step(batch[0], optimisers, self.manual_backward)
+            if batch[1] or step + 1 >= self.trainer.num_training_batches:  # it may set a limit
+                logged |= learner.end_round(self._ranks, optimisers)
+                learner.round += 1
+                if learner.round == self.trainer.max_epochs:  # before the last checkpoint
+                    learner.finish(self._given)
         self.log_dict(logged, prog_bar=True, batch_size=1)
 
     def on_train_end(self) -> None:
-        self._learner.finish(self._given)
+        if not self._learner.final:
+            self._learner.finish(self._given)
 
     def validation_step(self, rows: range, _: int) -> None:
         if (val := self._data.val) is None or not self._learner.round:

@@ -1,5 +1,6 @@
 """What a detector returns."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,6 +31,7 @@ class Detections:
     path: str | None = None
     size: Size = (0, 0)  #: the upright original's width and height
     time: float | None = None  #: in a video, when the frame is shown, in seconds
+    unfinished: float = -math.inf  #: the best score among the sets that the budget left unsplit
 
     def __len__(self) -> int:
         return len(self.labels)

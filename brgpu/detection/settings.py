@@ -18,6 +18,7 @@ _CHOICES = {
     "scheme": SCHEMES,
     "task_map": ("size", "leaf", "custom"),
 }
+_SURE = 0.1  # the neural ranker's score from which a set is split beyond the usual budget
 _SVM_ONLY = set(
     "words root_sift normalisation context geometry planes sharpness tasks task_map c negative_c "
     "images_per_round class_images_per_round positives refine paper_protocol".split()
@@ -110,6 +111,12 @@ class Settings:
     @classmethod
     def choose(cls, options: dict[str, Any], *, paper: bool = False) -> "Settings":
         """`options` over their ranker's preset. That is neural, unless they call for an SVM."""
+        if (
+            options.get("ranker") == "neural"
+            and (idle := options.keys() & _SVM_ONLY)
+            and options.keys() != vars(cls()).keys()
+        ):
+            raise BrgpuError(f"{min(idle)} is a setting of the SVM rankers, not of the neural one.")
         svm = paper or options.get("features") == "sift" or options.keys() & _SVM_ONLY
         return cls.preset(
             options.get("ranker", "anchor" if svm else "neural"), paper=paper
@@ -129,7 +136,7 @@ class Settings:
     @property
     def limits(self) -> Limits:
         """When a search stops."""
-        sure = self.threshold / 2 if self.ranker == "neural" else math.inf
+        sure = _SURE if self.ranker == "neural" else math.inf
         return Limits(self.max_calls, self.stop, self.overlap, self.penalty, self.width, sure)
 
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.detection.features import Features
+from brgpu.detection.settings import Settings
 from brgpu.errors import BrgpuError
 from brgpu.features.pretrained import Model
 from brgpu.images.decode import Size
@@ -37,6 +39,16 @@ class Tokens(Features):
         if not model.family.startswith("dinov2"):
             raise BrgpuError(f"A detector needs a DINOv2 model, and {model.name} is not one.")
         self.model, self.resolution, self.device = model, resolution, model.device
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"features": "dinov2", "model": self.model.name, "resolution": self.resolution}
+
+    @classmethod
+    def choose(cls, settings: Settings, device: torch.device) -> "Tokens":
+        """Those that `settings` ask for, downloaded if need be."""
+        advice = "Give its folder as --set model=FOLDER, or use --features sift, which needs none."
+        return cls(Model.find(settings.model, device, advice), settings.resolution)
 
     def fit_size(self, size: Size) -> Size:
         scale = self.resolution / math.sqrt(size[0] * size[1]) / self.step

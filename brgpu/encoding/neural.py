@@ -28,7 +28,8 @@ class Pretrained(Encoder):
     @classmethod
     def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
         """`name` is as `Model.find` takes it."""
-        return cls(Bundle(Model.find(name, device).settings), device)
+        advice = "Give a model folder as the encoder, or use bow, which needs no download."
+        return cls(Bundle(Model.find(name, device, advice).settings), device)
 
     @cached_property
     def _model(self) -> Model:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from brgpu.encoding.encoder import Encoder
 from brgpu.encoding.mixture import Mixture
-from brgpu.encoding.pyramid import hellinger, pool_regions, split_cells
+from brgpu.encoding.pyramid import balance, hellinger, pool_regions, split_cells
 from brgpu.encoding.vocabulary import Vocabulary
 from brgpu.features.sample import sample_descriptors, shuffled
 from brgpu.features.sift import DenseSIFT
@@ -80,12 +80,13 @@ class FisherVectors(_Phow):
     @classmethod
     def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
         mixture = Mixture.fit(_sample(sources, device, seed), _GAUSSIANS, _PCA_DIMS, seed=seed)
-        return cls(
-            Bundle({"name": name, "dim": 8 * 2 * _GAUSSIANS * _PCA_DIMS}, vars(mixture)), device
-        )
+        settings = {"name": name, "dim": 8 * 2 * _GAUSSIANS * _PCA_DIMS, "balanced": True}
+        return cls(Bundle(settings, vars(mixture)), device)
 
     def encode(self, images: Tensor) -> Tensor:
         mixture = Mixture(**self.bundle.tensors)
         cells = self._cells(images, lambda grid: grid)
         sums = mixture.sums(*(cell[i] for i in range(len(images)) for cell in cells))
-        return hellinger(mixture.fisher(pool_regions(sums.unflatten(0, (-1, 8)))))
+        vectors = hellinger(mixture.fisher(pool_regions(sums.unflatten(0, (-1, 8)))))
+        # Encoders of format version 1 lack the setting.
+        return balance(vectors, _GAUSSIANS) if self.bundle.settings.get("balanced") else vectors

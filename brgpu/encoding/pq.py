@@ -8,6 +8,7 @@ from torch import Tensor
 
 from brgpu.encoding.kmeans import kmeans
 from brgpu.kernels.pq_assign import pq_assign
+from brgpu.kernels.pq_scan import pq_tables
 from brgpu.progress import progress
 
 
@@ -57,4 +58,4 @@ class ProductQuantiser:
 
     def tables(self, weights: Tensor) -> Tensor:
         """(D,) -> (M, K): each centroid's inner product with its part of `weights`."""
-        return (self.centroids @ _parts(weights, self.centroids.shape[2])[..., None])[..., 0]
+        return pq_tables(self.centroids, _parts(weights, self.centroids.shape[2]))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _ROW_CUTS, _COLUMN_CUTS = (1 / 3, 1 / 2, 2 / 3), (1 / 2,)
+_WHOLE = 4.4  # times any other region's weight; chosen within VOC 2007 trainval
 _REGIONS = [range(8), (0, 1), range(2, 6), (6, 7), (0, 2), (1, 3), (4, 6), (5, 7)]
 
 
@@ -33,3 +34,14 @@ def hellinger(regions: Tensor) -> Tensor:
     roots = regions.flatten(2).abs().sqrt_().copysign_(regions.flatten(2))
     unit = torch.nn.functional.normalize
     return unit(unit(roots, dim=2).flatten(1), dim=1)
+
+
+def balance(vectors: Tensor, parts: int) -> Tensor:
+    """(B, D) -> (B, D): the same length for each of a region's `parts`, and more for the whole image.
+
+    A texture that fills much of a picture then cannot drown the rest.
+    """
+    unit = torch.nn.functional.normalize
+    regions = unit(unit(vectors.view(len(vectors), 8, parts, -1), dim=3).flatten(2), dim=2)
+    regions[:, 0] *= _WHOLE**0.5
+    return unit(regions.flatten(1), dim=1)

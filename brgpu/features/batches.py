@@ -51,7 +51,12 @@ def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device)
     """Run `extract` on photos of mixed sizes, in batches of one size."""
 
     def work(batch: list[int]) -> Tensor:
-        return extract(torch.stack([photos[i].pixels for i in batch]).to(device))
+        pixels = [photos[i].pixels for i in batch]
+        # From pinned memory the copy does not hold up the host, which goes on decoding.
+        out = torch.empty(
+            len(batch), *pixels[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda"
+        )
+        return extract(torch.stack(pixels, out=out).to(device, non_blocking=True))
 
     by_shape = defaultdict(list)
     for i, photo in enumerate(photos):

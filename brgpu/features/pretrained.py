@@ -49,7 +49,7 @@ def _complete(folder: Path) -> bool:
     return _family(folder) != "siglip" or (folder / "tokenizer_config.json").exists()
 
 
-def fetch(model: str, revision: str | None = None) -> Path:
+def fetch(model: str, revision: str | None = None, advice: str = "") -> Path:
     """The folder of a model. The network is used only if it is not on this machine yet."""
     if os.path.isdir(model):
         if not _complete(Path(model)):
@@ -81,8 +81,7 @@ def fetch(model: str, revision: str | None = None) -> Path:
     except Exception as error:  # the hub's client and its HTTP library raise many kinds
         reason = str(error).strip().partition("\n")[0]
         raise BrgpuError(
-            f"Cannot download the model {model} ({reason}). Give a model folder as the encoder, "
-            "or use bow, which needs no download."
+            f"Cannot download the model {model} ({reason}). {advice}".strip()
         ) from error
     if not _complete(folder):
         raise BrgpuError(f"The model {model} has no image preprocessing or no safetensors weights.")
@@ -120,10 +119,13 @@ class Model:
         self.dim: int = settings["dim"]
 
     @classmethod
-    def find(cls, name: str, device: torch.device) -> "Model":
-        """`name` is siglip, dinov2, or the id or folder of any model of those families."""
+    def find(cls, name: str, device: torch.device, advice: str = "") -> "Model":
+        """`name` is siglip, dinov2, or the id or folder of any model of those families.
+
+        `advice` ends the error if it cannot be downloaded.
+        """
         model = MODELS.get(name, name)
-        folder = fetch(model)
+        folder = fetch(model, advice=advice)
         origin = (
             {"name": str(folder), "revision": None}
             if os.path.isdir(model)

@@ -5,6 +5,7 @@ what one process would. The others only serve, and write nothing.
 """
 
 import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from brgpu.devices import Device, choose_device
 from brgpu.errors import BrgpuError
-from brgpu.features.batches import batch_size, chunks
+from brgpu.features.batches import batch_size
 
 T = TypeVar("T")
 
@@ -44,8 +45,10 @@ class Team:
         done: list[tuple[float, Any]] = []
         try:
             done.extend(self.jobs[name](share))
-        except (BrgpuError, OSError) as error:
-            done.append((done[-1][0] if done else -1, _Failure(error)))
+        except Exception as error:  # the others are waiting for this rank's answer
+            known = isinstance(error, BrgpuError | OSError)
+            failure = _Failure(error if known else RuntimeError(traceback.format_exc()))
+            done.append((done[-1][0] if done else -1, failure))
         results: list[Any] = [None] * self.size
         with _explained():
             dist.gather_object(done, results if self.leads else None, group=self._group, dst=0)
@@ -60,13 +63,29 @@ class Team:
         while order := self._deal(None):
             self._work(*order)
 
-    def map(self, name: str, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    def _rounds(self, items: Iterable[Any], heavy: Callable[[Any], bool]) -> Iterator[list[Any]]:
+        """Numbered items, the heavy ones first, and at most one of those for each rank."""
+        few: list[Any] = []
+        many: list[Any] = []
+        for pair in enumerate(items):
+            (few if heavy(pair[1]) else many).append(pair)
+            if len(few) == self.size or len(many) == 4 * batch_size(self.device) * self.size:
+                yield few + many
+                few, many = [], []
+        yield few + many
+
+    def map(
+        self, name: str, items: Iterable[Any], heavy: Callable[[Any], bool] = lambda _: False
+    ) -> Iterator[tuple[int, Any]]:
         """For the leader: a job's results, each after its item's place among `items`."""
         if not self._group:
             yield from self.jobs[name](enumerate(items))
             return
-        for chunk in chunks(enumerate(items), 4 * batch_size(self.device) * self.size):
-            own = self._deal([(name, chunk[rank :: self.size]) for rank in range(self.size)])
+        for chunk in self._rounds(items, heavy):
+            shares = (
+                sorted(chunk[r :: self.size], key=lambda pair: pair[0]) for r in range(self.size)
+            )
+            own = self._deal([(name, share) for share in shares])
             results = (pair for part in self._work(*own) for pair in part)
             for number, result in sorted(results, key=lambda pair: pair[0]):
                 if isinstance(result, _Failure):
@@ -93,7 +112,7 @@ def _explained() -> Iterator[None]:
 
 def _launch(device: Device) -> torch.device:
     from lightning_fabric import Fabric
-    from lightning_fabric.strategies import DDPStrategy
+    from lightning_fabric.strategies.ddp import DDPStrategy
 
     if "LOCAL_WORLD_SIZE" not in os.environ:
         raise BrgpuError("To run on several processes, start the program with torchrun.")
@@ -119,7 +138,7 @@ def gathered(distributed: bool, device: Device) -> Iterator[Team]:
     whole = True
     try:
         yield team
-    except _RankLost:
+    except (_RankLost, KeyboardInterrupt):
         whole = False
         raise
     finally:

@@ -146,7 +146,7 @@ class Vision:
         x = torch.cat([self._front.to(x).expand(len(x), -1, -1), x], 1)
         for layer in self._layers:
             layer(x, self._heads)
-        return F.layer_norm(x, x.shape[2:], *self._norm, self._eps)
+        return F.layer_norm(x, x.shape[2:], self._norm[0], self._norm[1], self._eps)
 
     def tokens(self, images: Tensor) -> Tensor:
         """(B, H / patch, W / patch, D): the last layer's token for each patch."""

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from brgpu.errors import BrgpuError, ImageError
+from brgpu.errors import BrgpuError, ImageError, number_from_environment
 from brgpu.images.colour import from_array, to_rgb
 from brgpu.images.walk import RAW_SUFFIXES
 
@@ -77,7 +77,7 @@ def _own_size_limit() -> Iterator[None]:
 
 def check_size(pixels: int) -> None:
     """Refuse a picture from its header."""
-    limit = float(os.environ.get("BRGPU_MAX_MEGAPIXELS", "1000"))
+    limit = number_from_environment("BRGPU_MAX_MEGAPIXELS", 1000)
     if pixels > limit * 1e6:
         raise BrgpuError(
             f"{pixels / 1e6:,.0f} megapixels is over the limit of {limit:,g} (BRGPU_MAX_MEGAPIXELS)"
@@ -109,12 +109,18 @@ def _is_deep_and_planar(image: Image.Image) -> bool:
     return planar and max(tags.get(ExifTags.Base.BitsPerSample, (8,))) > 8
 
 
+def refuse_raw(path: str) -> str:
+    """`path`, unless it is a camera's RAW file, of which Pillow would give the thumbnail."""
+    if os.path.splitext(path)[1].lower() in RAW_SUFFIXES:
+        raise ImageError(path, "no decoder for camera RAW files")
+    return path
+
+
 @contextmanager
 def opened(path: str) -> Iterator[Image.Image]:
     """Read a file's header. Whatever fails within the block becomes an `ImageError`."""
+    refuse_raw(path)
     try:
-        if os.path.splitext(path)[1].lower() in RAW_SUFFIXES:  # Pillow would give its thumbnail
-            raise BrgpuError("no decoder for camera RAW files")
         with _own_size_limit():
             try:
                 image: Image.Image = Image.open(path, formats=_formats())

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar, Union
 
@@ -16,12 +16,12 @@ from torch import Tensor
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.colour import from_array
 from brgpu.images.decode import Fit, Size, decode, make_upright, opened, upright_size
-from brgpu.images.video import frame_at, sample_frames
+from brgpu.images.video import Shot, frame_at, sample_frames
 from brgpu.images.walk import File, find_images, is_video
 from brgpu.storage.atomic import PathLike
 
 #: A path (a hit is one), a PIL image, a (C, H, W) tensor, an (H, W, C) array or a `Crop`.
-Source = Union[PathLike, Image.Image, Tensor, np.ndarray[Any, Any], "Crop"]
+Source = Union[PathLike, Image.Image, Tensor, np.ndarray[Any, Any], "Crop", "Photo"]
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -55,6 +55,7 @@ class Moment:
 
     path: str
     time: float
+    shot: Shot | None = field(default=None, compare=False, repr=False)
 
     def __fspath__(self) -> str:
         return self.path
@@ -68,6 +69,11 @@ def is_path(source: object) -> TypeGuard[PathLike]:
 def is_still_file(source: object) -> TypeGuard[PathLike]:
     """Whether `source` is a whole file. A path with a `time`, such as a video hit, is one frame."""
     return is_path(source) and getattr(source, "time", None) is None
+
+
+def is_whole_video(source: object) -> TypeGuard[PathLike]:
+    """Whether `source` is a video file, and not one frame of it."""
+    return is_still_file(source) and is_video(os.fspath(source))
 
 
 def _from_memory(source: object) -> Image.Image:
@@ -103,6 +109,8 @@ def _from_memory(source: object) -> Image.Image:
 
 def load_image(source: Source, fit: Fit | None = None) -> Photo:
     """Load one image, at the size that `fit` asks for. A bad file raises `ImageError`."""
+    if isinstance(source, Photo):
+        return source
     path, drawn = None, False
     if isinstance(source, str | os.PathLike):
         path = os.fspath(source)
@@ -155,18 +163,20 @@ def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[Source | Imag
 
 
 def pictures(
-    source: Source | ImageError, in_folder: bool
+    source: Source | ImageError, in_folder: bool, fit: Fit
 ) -> Iterator[tuple[Any, Source | ImageError, bool]]:
     """One of `expand`'s pairs or, for a video, its frames: what each is, what to load, and the flag.
 
     A video that breaks off counts as found in a folder, so that its good part is not lost.
     """
-    if not (is_still_file(source) and is_video(path := os.fspath(source))):
+    if not is_whole_video(source):
         yield source, source, in_folder
         return
+    path = os.fspath(source)
     try:
         for frame in sample_frames(path):
-            yield Moment(path, frame.time), frame.image, (in_folder := True)
+            in_folder = True  # frames are shrunk at once, since many wait together
+            yield Moment(path, frame.time, frame.shot), load_image(frame.image, fit), in_folder
     except ImageError as error:
         yield source, error, in_folder
 
@@ -180,7 +190,9 @@ def in_background(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U | Im
         except ImageError as error:
             return error
 
-    threads = min(torch.get_num_threads(), 16)
+    # torchrun gives torch one thread a process, which could not keep a GPU fed.
+    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 2**20))
+    threads = min(max(torch.get_num_threads(), share), 16)
     pending: deque[Future[U | ImageError]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

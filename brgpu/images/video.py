@@ -65,7 +65,8 @@ def _opened(path: str) -> Iterator[tuple[Any, Any, float]]:
             streams[0].thread_type = "AUTO"
             yield container, streams[0], (container.start_time or 0) / av.time_base
     except (av.FFmpegError, OSError, ValueError) as error:
-        raise ImageError(path, getattr(error, "strerror", None) or str(error)) from error
+        passing = isinstance(error, OSError) and not isinstance(error, av.FFmpegError)
+        raise ImageError(path, getattr(error, "strerror", None) or str(error), passing) from error
 
 
 def _timed(

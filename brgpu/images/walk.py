@@ -3,12 +3,14 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from brgpu.errors import BrgpuError, ImageError, MissingError
 from brgpu.storage.atomic import PathLike
+from brgpu.storage.folders import EXPORT_LIST
 
 RAW_SUFFIXES = frozenset(
     ".3fr .arw .cr2 .cr3 .crw .dng .erf .kdc .mrw .nef .nrw .orf .pef .raf .raw .rw2 .sr2 .srw "
@@ -26,6 +28,7 @@ IGNORE_MARK = ".brgpu-ignore"
 # Not worth opening, or (.thm, .part) an image that is no photo of its own.
 _SIDECARS = frozenset(".aae .csv .json .md .part .thm .txt .xml .xmp .yaml".split())
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_TIMES = 2**63  # SQLite holds no more, and some drives date files to 1601
 _SYSTEM_FOLDERS = frozenset({"@eaDir", "__MACOSX", "$RECYCLE.BIN", "#recycle", "lost+found"})
 
 
@@ -48,11 +51,8 @@ def _is_media(path: str, video: bool) -> bool:
         return suffix in IMAGE_SUFFIXES
     if suffix in VIDEO_SUFFIXES:
         return video
-    try:
-        with open(path, "rb") as file:
-            start = file.read(12)
-    except OSError:
-        return False
+    with open(path, "rb") as file:
+        start = file.read(12)
     return start.startswith(_SIGNATURES) or start[8:] == b"WEBP"
 
 
@@ -81,7 +81,7 @@ def walk(
                 if not listed:
                     seen.add(real)
                     file_folders.add(os.path.dirname(real))
-                yield File(path, info.st_size, info.st_mtime_ns)
+                yield File(path, info.st_size, info.st_mtime_ns % _TIMES)
         except OSError as error:
             dead = isinstance(error, FileNotFoundError) and os.path.islink(path)
             yield ImageError(path, "dead link" if dead else error.strerror or str(error))
@@ -89,7 +89,7 @@ def walk(
     def enter(folder: str, real: str, named: bool) -> Iterator[File | ImageError]:
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=attrgetter("name"))
-        if once and not named and IGNORE_MARK in map(attrgetter("name"), entries):
+        if not named and (IGNORE_MARK if once else EXPORT_LIST) in map(attrgetter("name"), entries):
             return
         for entry in entries:
             if (name := entry.name)[0] == "." or name in _SYSTEM_FOLDERS:
@@ -104,7 +104,7 @@ def walk(
                     pass
                 else:
                     if stat.S_ISREG(info.st_mode):
-                        yield File(entry.path, info.st_size, info.st_mtime_ns)
+                        yield File(entry.path, info.st_size, info.st_mtime_ns % _TIMES)
                         continue
             yield from visit(entry.path, real + os.sep + name, named=False, listed=True)
 
@@ -124,11 +124,15 @@ def walk(
 
 
 def _is_listed(path: str, video: bool) -> bool:
-    return not Path(path).name.startswith(".") and os.path.isfile(path) and _is_media(path, video)
+    with suppress(OSError):
+        return (
+            not Path(path).name.startswith(".") and os.path.isfile(path) and _is_media(path, video)
+        )
+    return False
 
 
 def walk_files(folder: PathLike) -> list[str]:
-    """Every name of an image in a dataset's folder, even among exported copies."""
+    """Every name of an image in a dataset's folder, which may be an export, but not hold one."""
     return [found.path for found in walk([folder], once=False) if isinstance(found, File)]
 
 

@@ -102,7 +102,7 @@ def add_files(
                 "No file could be read. {}: {}".format(*next(iter(report.skipped.items())))
             )
         if prune:
-            report.pruned = prune_hidden(writer, report.skipped)
+            report.pruned = prune_hidden(writer, roots)
         update_codes(writer, encoder.device)
         seen = writer.meta.get("fitted_on") or _FEW_PHOTOS
         if report.added and seen < min(_FEW_PHOTOS, len(writer) / 3):

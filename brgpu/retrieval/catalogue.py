@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 from brgpu.errors import BrgpuError
 from brgpu.retrieval.shards import Extent
 from brgpu.storage.bundle import VERSIONS, check_version
+
+T = TypeVar("T")
 
 NAME = "catalogue.sqlite"
 
@@ -63,11 +65,23 @@ class Record:
 Timing = tuple[float, float, float]
 
 
+def _sound(value: Any, kind: type[T]) -> T:
+    """SQLite checks no types, so damage can put anything in any column."""
+    if not isinstance(value, kind) or (isinstance(value, int) and value < 0):
+        raise sqlite3.DatabaseError("it holds a value of the wrong kind")
+    return value
+
+
 class Catalogue:
     """One transaction, from `transaction`."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+
+    @property
+    def changed(self) -> bool:
+        """Whether there is anything to commit."""
+        return self._db.in_transaction
 
     def commit(self) -> None:
         """Make all changes so far visible and durable, together."""
@@ -75,7 +89,8 @@ class Catalogue:
 
     def meta(self) -> dict[str, Any]:
         """The index's settings."""
-        return {key: json.loads(value) for key, value in self._db.execute("SELECT * FROM meta")}
+        rows = self._db.execute("SELECT key, value FROM meta")
+        return {key: json.loads(_sound(value, str)) for key, value in rows}
 
     def set_state(self, meta: dict[str, Any], extents: dict[str, list[Extent]]) -> None:
         """Replace the settings and the list of shards."""
@@ -91,12 +106,12 @@ class Catalogue:
     def extents(self, name: str) -> list[Extent]:
         """A column's committed shards."""
         query = "SELECT rows, crc FROM shards WHERE name = ? ORDER BY number"
-        return [Extent(*row) for row in self._db.execute(query, (name,))]
+        return [Extent(_sound(rows, int), crc) for rows, crc in self._db.execute(query, (name,))]
 
     def _records(self, condition: str, *values: object) -> Iterator[Record]:
         return (
-            Record(*row)
-            for row in self._db.execute(f"SELECT * FROM files WHERE {condition}", values)
+            Record(_sound(first, int), _sound(count, int), _sound(path, bytes), *rest)
+            for first, count, path, *rest in self._db.execute(f"SELECT * FROM files WHERE {condition}", values)
         )
 
     def _rows(self, condition: str, *values: object) -> Tensor:
@@ -132,15 +147,10 @@ class Catalogue:
         """Those of files that are gone or have changed."""
         return self._records("hidden")
 
-    def twins(self, digest: bytes, path: str) -> list[Record]:
-        """A few records with this content: those most likely to be the file at `path`, or free."""
-        name = os.fsencode(os.sep + os.path.basename(path))
-        order = "path = ? DESC, substr(path, ?) = ? DESC, hidden DESC, first LIMIT 16"
-        return [
-            *self._records(
-                f"digest = ? ORDER BY {order}", digest, os.fsencode(path), -len(name), name
-            )
-        ]
+    def check(self) -> None:
+        """Read every page, and raise if one is damaged."""
+        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(" ".join(verdict.split()))
 
     def renumber(self, deleted: Iterable[Record], numbers: np.ndarray[Any, Any]) -> None:
         """Delete records, and give each other row r the lower or equal number `numbers[r]`."""
@@ -160,7 +170,8 @@ class Catalogue:
 
     def with_digest(self, digest: bytes) -> Iterator[Record]:
         """The records of files with this content, the visible ones first."""
-        return self._records("digest = ? ORDER BY hidden, first", digest)
+        for state in ("NOT +hidden", "+hidden"):  # the plus keeps SQLite to the index of digests
+            yield from self._records(f"digest = ? AND {state} ORDER BY first", digest)
 
     def record_of(self, row: int) -> Record | None:
         """The record that holds an item. An unnamed vector has none."""
@@ -219,7 +230,7 @@ def create(path: Path, meta: dict[str, Any]) -> None:
 def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+    except (sqlite3.DatabaseError, json.JSONDecodeError, UnicodeDecodeError) as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         outside = (
             sqlite3.SQLITE_BUSY,

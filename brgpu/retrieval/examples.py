@@ -16,7 +16,6 @@ from brgpu.features.batches import extract_stream
 from brgpu.images.load import as_list, expand, is_still_file
 from brgpu.images.walk import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from brgpu.progress import progress
-from brgpu.retrieval import catalogue
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.matrices import as_matrix, float_blocks
 from brgpu.retrieval.reading import content_digest
@@ -103,7 +102,7 @@ def _image_vectors(images: list[Any], snapshot: Snapshot, encoder: Encoder) -> T
             with suppress(ImageError):  # the loader reports it
                 digest = content_digest(source)
         if digest:
-            with catalogue.transaction(snapshot.store.folder) as files:
+            with snapshot.catalogue() as files:
                 record = next(files.with_digest(digest), None)
                 indexed = (
                     record and record.first < len(snapshot.store) and not files.timing(record.first)

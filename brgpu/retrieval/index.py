@@ -2,11 +2,11 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -27,8 +27,11 @@ from brgpu.retrieval.instance import ENOUGH_INLIERS, Verifier
 from brgpu.retrieval.matrices import as_matrix, float_blocks
 from brgpu.retrieval.ranking import rank
 from brgpu.retrieval.senses import find_senses
-from brgpu.retrieval.snapshot import Renumbered, Snapshot
+from brgpu.retrieval.snapshot import Snapshot
 from brgpu.storage.atomic import PathLike
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _BARE_DUPLICATES = 0.98  # the cosine at which an index of bare vectors folds
 
@@ -39,6 +42,27 @@ class Sense:
 
     concept: Concept
     hits: Hits
+
+
+def _unhurried(
+    method: Callable[Concatenate["Index", P], T],
+) -> Callable[Concatenate["Index", P], T]:
+    """Begin again if the call fails because a prune or new codes took its files away meanwhile."""
+
+    @wraps(method)
+    def call(self: "Index", /, *args: P.args, **options: P.kwargs) -> T:
+        while True:
+            before = self._state
+            try:
+                return method(self, *args, **options)
+            except (BrgpuError, FileNotFoundError):
+                if (
+                    before is None
+                    or self.snapshot().store.columns.keys() == before.store.columns.keys()
+                ):
+                    raise
+
+    return call
 
 
 class Index:
@@ -169,8 +193,10 @@ class Index:
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, {len(self)} items, {self.encoder_identity})"
 
+    @_unhurried
     def info(self) -> dict[str, Any]:
         """What it holds. Every byte is read and checked for damage."""
+        _ = self.encoder  # loading it checks it
         return self.snapshot().describe()
 
     def items(self) -> Iterator[Hit]:
@@ -184,14 +210,16 @@ class Index:
         rows = (snapshot := self.snapshot()).sample(count)
         return Hits(snapshot.hits(rows, torch.zeros(len(rows))))
 
-    def find(self, keys: Iterable[str], *, hidden: bool = False) -> Hits:
-        """The items with these `Hit.key`s, less any that are gone or, unless wanted, `hidden`."""
-        return Hits(self.snapshot().find(keys, hidden))
+    def find(self, keys: Iterable[str], *, hidden: bool = False, copies: bool = False) -> Hits:
+        """An item for each `Hit.key` that has one: even a `hidden` one, or all `copies`, if asked."""
+        return Hits(self.snapshot().find(keys, hidden, copies))
 
+    @_unhurried
     def vectors(self, examples: Any) -> Tensor:
         """(n, D) float32 vectors of item ids, or of any other examples."""
         return example_vectors(examples, self.snapshot(), self.encoder)
 
+    @_unhurried
     def _fit(
         self, concept: Concept, pool: "Index | PathLike | None", solver: str = "dual"
     ) -> Concept:
@@ -275,6 +303,7 @@ class Index:
             0
         ].to(self.device), 0.0
 
+    @_unhurried
     def search(
         self,
         query: Any,
@@ -307,13 +336,7 @@ class Index:
         usual = self.encoder.duplicate_cosine if fold is True and self.encoder else _BARE_DUPLICATES
         cosine = usual if fold is True else float(fold) or None
         among = snapshot.filtered(folder, media, colour, rows)
-        try:
-            return rank(
-                snapshot, weights, bias, k, among=among, exact=exact, fold=cosine, after=after
-            )
-        except Renumbered:
-            filters = {"folder": folder, "media": media, "colour": colour, "within": within}
-            return self.search(query, k, exact=exact, fold=fold, after=after, **filters)
+        return rank(snapshot, weights, bias, k, among=among, exact=exact, fold=cosine, after=after)
 
     def suggest(self, concept: Concept, k: int = 10, **filters: Any) -> Hits:
         """The unmarked items whose marks would teach the concept most."""

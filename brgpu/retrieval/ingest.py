@@ -13,10 +13,11 @@ import torch
 
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.team import Team
-from brgpu.images.walk import File
+from brgpu.images.walk import File, is_video
 from brgpu.progress import progress
 from brgpu.retrieval.catalogue import Record, Timing
 from brgpu.retrieval.matrices import float_blocks
+from brgpu.retrieval.moves import Moves
 from brgpu.retrieval.reading import Item
 from brgpu.retrieval.scan import Scan, is_under
 from brgpu.retrieval.store import Writer
@@ -55,9 +56,10 @@ class Ingest:
         self._catalogue, self._committed = writer.catalogue, time.monotonic()
         self._items: list[Item] = []
         self._underway: set[bytes] = set()
-        self._failed: dict[bytes, str] = {}
-        self._left: set[str] = set()  # roots that the collection has moved from
-        self._earlier = self._catalogue.skipped()
+        self._failed: dict[tuple[bytes, bool], str] = {}  # by content, and whether read as video
+        self._moves = Moves(writer, roots)
+        self._listed = self._catalogue.skipped()
+        self._earlier = dict(self._listed)
 
     def run(self, found: Iterable[File | ImageError]) -> Report:
         """Hide what is gone, add what is new, and commit."""
@@ -65,18 +67,26 @@ class Ingest:
         skipped |= scan.unreachable
         self._hide(scan.unclaimed(self._roots))
         changes: deque[_Change] = deque()
-        results = groupby(self._team.map("encode", self._plan(scan, changes)), itemgetter(0))
+        results = groupby(
+            self._team.map("encode", self._plan(scan, changes), is_video), itemgetter(0)
+        )
         for _, own in progress(results, "Indexing", scan.count):
             self._take(changes.popleft(), map(itemgetter(1), own))
             if time.monotonic() - self._committed > _COMMIT_EVERY:
                 self._commit()
-        if self._left:
-            self._hide(r for r in scan.unclaimed([*self._left]) if not os.path.exists(r.path))
-        for path in [path for path in self._earlier if is_under(path, self._roots)]:
+        roots = set(self._roots)
+        for left, rest in self._moves.settle(scan):
+            self._hide(rest)
+            roots.add(left)
+        for path in [path for path in self._earlier if is_under(path, roots)]:
             reason = self._earlier.pop(path)
             if scan.holds(path):  # a video that was kept in part
                 skipped.setdefault(path, reason)
-        if scan.count or self.report.hidden or self._earlier | skipped != self._catalogue.skipped():
+        if (
+            self._catalogue.changed
+            or self._earlier | skipped != self._listed
+            or self._writer.meta.get("moving")
+        ):
             self._commit()
         return self.report
 
@@ -93,7 +103,7 @@ class Ingest:
             file, old = files.popleft()
             fresh = isinstance(digest, bytes) and not (
                 digest in self._underway
-                or digest in self._failed
+                or (digest, is_video(file.path)) in self._failed
                 or any(self._catalogue.with_digest(digest))
             )
             if fresh:
@@ -106,7 +116,7 @@ class Ingest:
         old = change.old and self._catalogue.record_of(change.old.first)
         old = old if old and old.name == file.path else None  # a move may have taken it since
         if old and old.digest == digest:
-            self._catalogue.put([replace(old, mtime=file.mtime_ns)])
+            self._catalogue.put([replace(old, size=file.size, mtime=file.mtime_ns)])
             return
         self._earlier.pop(file.path, None)
         self._hide([old] if old else [])
@@ -117,13 +127,15 @@ class Ingest:
             self._add(file, digest, results)
         else:
             self._reuse(file, digest)
-        if digest in self._failed:
-            self.report.skipped[file.path] = self._failed[digest]
+        if reason := self._failed.get((digest, is_video(file.path))):
+            self.report.skipped[file.path] = reason
 
     def _hide(self, records: Iterable[Record]) -> None:
         for record in records:
             self._catalogue.put([replace(record, hidden=True)])
             self.report.hidden += 1
+            if record.digest in self._moves.crowds:
+                self._moves.crowds[record.digest].release(replace(record, hidden=True))
 
     def _flush(self) -> None:
         if self._items:
@@ -133,7 +145,10 @@ class Ingest:
 
     def _commit(self) -> None:
         self._flush()
-        self._catalogue.set_skipped(self._earlier | self.report.skipped)
+        if (listed := self._earlier | self.report.skipped) != self._listed:
+            self._catalogue.set_skipped(listed)
+            self._listed = listed
+        self._moves.save()
         self._writer.commit()
         self._committed = time.monotonic()
 
@@ -144,37 +159,38 @@ class Ingest:
         self.report.added += len(rows)
 
     def _add(self, file: File, digest: bytes, results: Iterable[Item | ImageError | None]) -> None:
-        first, moments = len(self._writer) + len(self._items), []
+        first, moments, passing = len(self._writer) + len(self._items), [], False
         for result in results:
             if isinstance(result, ImageError):
-                self._failed[digest] = result.reason
+                self._failed[digest, is_video(file.path)], passing = result.reason, result.passing
             elif result:
                 self._items.append(result)
                 moments.append(result.moment)
                 if len(self._items) * len(result.vector) >= _BUFFER:
                     self._flush()
-        if moments:
-            timings = [(at, shot.start, shot.end) for at, shot in filter(None, moments)]
+        if moments and passing:  # the drive failed: these rows are void, and the next run retries
+            self._catalogue.put([Record(first, len(moments), os.fsencode(file.path), hidden=True)])
+        elif moments:
+            timings = [(m.time, m.shot.start, m.shot.end) for m in moments if m and m.shot]
             self._record(file, digest, range(first, first + len(moments)), timings)
             self.report.encoded += len(moments)
         self._underway.discard(digest)
 
     def _reuse(self, file: File, digest: bytes) -> None:
         """A file that moved or came back keeps its items; a copy gets copies of them."""
-        records, path = self._catalogue.twins(digest, file.path), os.fsencode(file.path)
-        if not records:
+        twins, path = self._moves.twins(digest), os.fsencode(file.path)
+        if not twins or os.path.realpath(path) in twins.present:  # or its folder has another name
             return
-        real = os.path.realpath(path)
-        if any(not r.hidden and os.path.realpath(r.path) == real for r in records):
-            return  # indexed under another name of its folder
-        if free := next((r for r in records if r.hidden or not os.path.exists(r.path)), None):
-            self._catalogue.put([replace(free, path=path, mtime=file.mtime_ns, hidden=False)])
+        if not twins.any.hidden and (reason := self._listed.get(twins.any.name)):
+            self._failed[digest, True] = reason  # a video that was kept in part
+        if free := twins.claim(path):
+            stamp = {"size": file.size, "mtime": file.mtime_ns}
+            self._catalogue.put([replace(free, path=path, hidden=False, **stamp)])  # type: ignore[arg-type]
             self.report.hidden = max(0, self.report.hidden - free.hidden)
-            ends = (file.path[len(root) :] for root in self._roots if is_under(file.path, [root]))
-            self._left |= {free.name.removesuffix(e) for e in ends if e and free.name.endswith(e)}
+            self._moves.note(free.name, file.path)
             return
         self._flush()
-        writer, rows = self._writer, records[0].rows
+        writer, rows = self._writer, twins.any.rows
         timings = [timing for row in rows if (timing := self._catalogue.timing(row))]
         self._record(file, digest, range(len(writer), len(writer) + len(rows)), timings)
         for part in torch.tensor(rows).split(256):
@@ -194,9 +210,7 @@ def add_vectors(writer: Writer, matrix: Any, names: Sequence[object] | None) -> 
         writer.catalogue.put(
             Record(row, 1, os.fsencode(str(name))) for row, name in enumerate(names, len(writer))
         )
-    for block in progress(
-        float_blocks(matrix), "Storing", -(-len(matrix) // max(1, 2**20 // matrix.shape[1]))
-    ):
+    for block in progress(float_blocks(matrix), "Storing"):
         writer.vectors.append(block)
     writer.commit()
     return Report(added=len(matrix))

@@ -9,16 +9,20 @@ from brgpu.retrieval.scan import is_under
 from brgpu.retrieval.store import Store, Writer
 
 
-def prune_hidden(writer: Writer, spared: Collection[str]) -> int:
-    """Delete the hidden items, except under the `spared` paths, and return their number."""
+def prune_hidden(writer: Writer, roots: Collection[str]) -> int:
+    """Delete the hidden items, under `roots`, but not those that cannot be reached. Returns how many."""
     source, kept = writer.catalogue, torch.ones(len(writer), dtype=torch.bool)
-    doomed = [record for record in source.hidden_records() if not is_under(record.name, spared)]
+    own, spared = set(roots), source.skipped()
+    doomed = [
+        r for r in source.hidden_records() if is_under(r.name, own) and not is_under(r.name, spared)
+    ]
     if not doomed:
         return 0
     for record in doomed:
         kept[record.first : record.first + record.count] = False
     old = Store(writer.folder, source)
     writer.meta["generation"] = writer.generation + 1
+    writer.meta["pruned"] = writer.meta.get("pruned", 0) + int((~kept).sum())
     writer.open(source)
     step = max(1, 2**22 // old.vectors.dim)
     for rows in progress(kept.nonzero()[:, 0].split(step), "Pruning"):

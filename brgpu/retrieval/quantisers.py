@@ -106,10 +106,12 @@ def update_codes(writer: Writer, device: torch.device, *, force: bool = False) -
     count = len(writer)
     size = count * writer.vectors.column.width
     large = (count >= CASCADE_ITEMS and size >= CASCADE_BYTES) or size >= WIDE_BYTES
-    if count > writer.trained_on and (force or (large and count >= _GROWTH * writer.trained_on)):
+    ever = count + writer.meta.get("pruned", 0)
+    new = min(count, ever - writer.trained_on)
+    if new and (force or (large and count >= _GROWTH * (count - new))):
         quantisers = Quantisers.fit(writer, device)
         fine = 1 if quantisers.fine is None else len(quantisers.fine)
-        writer.meta["codes"] = {"trained_on": count, "coarse": COARSE_BYTES, "fine": fine}
+        writer.meta["codes"] = {"trained_on": ever, "coarse": COARSE_BYTES, "fine": fine}
         writer.open_codes(writer.catalogue)
         tensors = {name: value for name, value in vars(quantisers).items() if value is not None}
         Bundle({}, tensors).save(writer.quantisers, "set of quantisers")

@@ -13,9 +13,8 @@ from brgpu.errors import ImageError
 from brgpu.features.batches import batch_size, chunks, extract_all
 from brgpu.features.colours import colour_shares
 from brgpu.features.team import Job
-from brgpu.images.load import Photo, Source, in_background, load_image
-from brgpu.images.video import Shot, sample_frames
-from brgpu.images.walk import is_video
+from brgpu.images.decode import refuse_raw
+from brgpu.images.load import Moment, Photo, Source, in_background, load_image, pictures
 from brgpu.storage.cache import file_digest
 
 Numbered = Iterable[tuple[int, str]]
@@ -27,7 +26,7 @@ class Item:
 
     vector: Tensor
     colours: Tensor
-    moment: tuple[float, Shot] | None = None
+    moment: Moment | None = None
 
 
 def content_digest(path: str | os.PathLike[str]) -> bytes:
@@ -40,7 +39,9 @@ def content_digest(path: str | os.PathLike[str]) -> bytes:
 
 def _digests(files: Numbered) -> Iterator[tuple[int, bytes | ImageError]]:
     numbers, paths = tee(files)
-    digests = in_background(content_digest, (path for _, path in paths))
+    digests = in_background(
+        lambda path: content_digest(refuse_raw(path)), (path for _, path in paths)
+    )
     return zip((number for number, _ in numbers), digests, strict=True)
 
 
@@ -61,23 +62,18 @@ class Reader:
         photo = load_image(source, self._encoder.fit_size)
         return None if photo.drawn else (photo, colour_shares(photo.to_pil()))
 
-    def _sources(
-        self, files: Numbered
-    ) -> Iterator[tuple[int, Source | ImageError, tuple[float, Shot] | None]]:
-        for number, path in files:
-            if not is_video(path):
-                yield number, path, None
-                continue
-            try:
-                for frame in sample_frames(path):
-                    yield number, frame.image, (frame.time, frame.shot)
-            except ImageError as error:
-                yield number, error, None
-
     def _encode(self, files: Numbered) -> Iterator[tuple[int, Item | ImageError | None]]:
-        encoder, (facts, sources) = self._encoder, tee(self._sources(files))
-        loaded = in_background(self._load, (source for _, source, _ in sources))  # type: ignore[arg-type]
-        pairs = ((n, moment, own) for (n, _, moment), own in zip(facts, loaded, strict=True))
+        encoder = self._encoder
+        facts, sources = tee(
+            (number, *view[:2])
+            for number, path in files
+            for view in pictures(path, True, encoder.fit_size)
+        )
+        loaded = in_background(self._load, (source for _, _, source in sources))  # type: ignore[arg-type]
+        pairs = (
+            (number, what if isinstance(what, Moment) else None, own)
+            for (number, what, _), own in zip(facts, loaded, strict=True)
+        )
         for batch in chunks(pairs, batch_size(encoder.device)):
             photos = [own[0] for _, _, own in batch if isinstance(own, tuple)]
             encoded = extract_all(encoder.encode, photos, encoder.device)

@@ -4,7 +4,7 @@ import marshal
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -16,9 +16,13 @@ from brgpu.progress import progress
 from brgpu.retrieval.catalogue import Catalogue, Record
 
 
-def is_under(path: str, roots: Iterable[str]) -> bool:
+def is_under(path: str, roots: Container[str]) -> bool:
     """Whether an absolute path is one of `roots`, or below one."""
-    return any(path == root or path.startswith(os.path.join(root, "")) for root in roots)
+    while path not in roots:
+        path, child = os.path.dirname(path), path
+        if path == child:
+            return False
+    return True
 
 
 class Scan:
@@ -63,7 +67,7 @@ class Scan:
         at = self._keys.searchsorted(hash(path))
         return bool(self._keys[at] == hash(path) and self._claimed[at])
 
-    def unclaimed(self, roots: Sequence[str]) -> Iterator[Record]:
+    def unclaimed(self, roots: Container[str]) -> Iterator[Record]:
         """The visible records under `roots` whose paths were not found."""
         for first in np.sort(self._firsts[~self._claimed]):
             record = self._catalogue.record_of(int(first))

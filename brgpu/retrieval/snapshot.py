@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,13 @@ from brgpu.retrieval.cascade import Cascade
 from brgpu.retrieval.catalogue import Catalogue, Record
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.learning import pool_size
+from brgpu.retrieval.quantisers import Quantisers
 from brgpu.retrieval.store import Store
 from brgpu.svm.linear import Pool
 
 # The share of a picture, out of 255, from which it has a colour. Neutral colours are everywhere.
 _VIVID, _NEUTRAL = 26, 77
 _FIRST_NEUTRAL = colour_number("brown")
-
-
-class Renumbered(BrgpuError):
-    """The index was pruned in the middle of a call."""
 
 
 class Snapshot:
@@ -75,7 +73,10 @@ class Snapshot:
                 column.blocks(max(1, 2**24 // column.width)), f"Checking {column.name}"
             ):
                 pass
-        with catalogue.transaction(self.store.folder) as source:
+        if self.store.trained_on:
+            Quantisers.load(self.store, torch.device("cpu"))
+        with self.catalogue() as source:
+            source.check()
             skipped = [
                 {"path": path, "reason": reason} for path, reason in source.skipped().items()
             ]
@@ -86,7 +87,11 @@ class Snapshot:
             **({"vocabulary from photos": n} if (n := self.store.meta.get("fitted_on")) else {}),
             "dimensions": self.store.vectors.dim,
             "cascade": bool(self.store.trained_on),
-            "bytes": sum(path.stat().st_size for path in self.store.folder.iterdir()),
+            "bytes": sum(
+                path.stat().st_size
+                for path in self.store.folder.glob("[!.]*.*")
+                if path.suffix in (".bin", ".sqlite", ".safetensors")
+            ),
             "skipped": skipped,
         }
 
@@ -101,7 +106,7 @@ class Snapshot:
             else:
                 ids.append(item.id if isinstance(item, Hit) else item)
         if paths := {path for path, _ in foreign}:
-            with catalogue.transaction(self.store.folder) as source:
+            with self.catalogue() as source:
                 for record in [r for r in source.visible() if r.path in paths]:
                     ids += [
                         r
@@ -127,37 +132,35 @@ class Snapshot:
         return Hit(row, path, score, time, span, index_id=self.store.numbering, key=key)
 
     @contextmanager
-    def _catalogue(self) -> Iterator[Catalogue]:
+    def catalogue(self) -> Iterator[Catalogue]:
+        """The catalogue, which may be ahead of this commit, but numbers the items as it does."""
         with catalogue.transaction(self.store.folder) as source:
             if source.meta().get("generation", 0) != self.store.generation:
-                raise Renumbered(f"The index {self.store.folder} was pruned meanwhile; ask again.")
+                raise BrgpuError(f"The index {self.store.folder} was pruned meanwhile; ask again.")
             yield source
 
     def hits(self, rows: Tensor, scores: Tensor) -> list[Hit]:
         """Look up the rows' files and times."""
-        with self._catalogue() as source:
+        with self.catalogue() as source:
             pairs = zip(rows.tolist(), scores.tolist(), strict=True)
             return [self._hit(source, row, score, source.record_of(row)) for row, score in pairs]
 
-    def find(self, keys: Iterable[str], hidden: bool) -> Iterator[Hit]:
-        """The first item with each key, of those that there are."""
-        with self._catalogue() as source:
+    def _places(self, source: Catalogue, key: str) -> Iterator[tuple[int, Record | None]]:
+        if not self.store.meta["has_encoder"]:
+            if re.fullmatch("[0-9]{1,18}", key):
+                yield int(key), source.record_of(int(key))
+        elif parts := re.fullmatch(r"([0-9a-f]{32})(?:\+([0-9]{1,9}))?", key):
+            for record in source.with_digest(bytes.fromhex(parts[1])):
+                yield record.first + min(int(parts[2] or 0), record.count - 1), record
+
+    def find(self, keys: Iterable[str], hidden: bool, copies: bool) -> Iterator[Hit]:
+        """The first item with each key or, with `copies`, all of them."""
+        with self.catalogue() as source:
             for key in keys:
-                if self.store.meta["has_encoder"]:
-                    if not (parts := re.fullmatch(r"([0-9a-f]{32})(?:\+([0-9]{1,9}))?", key)):
-                        continue
-                    record = next(source.with_digest(bytes.fromhex(parts[1])), None)
-                    if not record or (record.hidden and not hidden):
-                        continue
-                    row = record.first + min(int(parts[2] or 0), record.count - 1)
-                else:
-                    row = int(key) if re.fullmatch("[0-9]{1,18}", key) else len(self.store)
-                    record = source.record_of(row)
-                if (
-                    row < len(self.store)
-                    and (hit := self._hit(source, row, 0.0, record)).key == key
-                ):
-                    yield hit
+                for row, record in islice(self._places(source, key), None if copies else 1):
+                    usable = row < len(self.store) and (hidden or not (record and record.hidden))
+                    if usable and (hit := self._hit(source, row, 0.0, record)).key == key:
+                        yield hit
 
     def image_of(self, example: Any) -> Any:
         """An example as an image: an item id becomes its hit."""
@@ -178,11 +181,13 @@ class Snapshot:
         def mask(rows: Tensor) -> Tensor:  # the catalogue may be ahead of this commit
             return torch.zeros_like(passes).index_fill_(0, rows[rows < len(passes)].cpu(), True)
 
-        with catalogue.transaction(self.store.folder) as source:
+        with self.catalogue() as source:
             if folders := tuple(map(os.fspath, as_list(folder))):
-                if self._folders[0] != (key := (os.getcwd(), *folders)):
-                    self._folders = key, mask(torch.cat([_in_folder(source, f) for f in folders]))
-                passes &= self._folders[1]
+                key, last = (os.getcwd(), *folders), self._folders  # other threads may replace it
+                if last[0] != key:
+                    last = key, mask(torch.cat([_in_folder(source, f) for f in folders]))
+                    self._folders = last
+                passes &= last[1]
             if media is not None:
                 if media not in ("photo", "image", "video"):
                     raise BrgpuError(f"Unknown media '{media}'; choose photo or video.")
@@ -203,6 +208,8 @@ class Snapshot:
 
 def _in_folder(source: Catalogue, folder: str) -> Tensor:
     """A folder is a path from here or, if that holds no item, part of any indexed path."""
+    if "\0" in folder:
+        raise BrgpuError("A folder's name cannot hold a NUL.")
     rows = torch.cat(
         [source.under(name) for name in {os.path.abspath(folder), os.path.realpath(folder)}]
     )

@@ -39,7 +39,7 @@ _DISPOSABLE = re.compile(
 class Store:
     """One state of an index.
 
-    `meta["codes"]` holds the number of items that the quantisers were trained on, which also
+    `meta["codes"]` holds the number of items ever added when the quantisers were trained, which also
     names their files, and the widths of their codes.
     """
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_dir
 
-from brgpu.errors import BrgpuError
+from brgpu.errors import BrgpuError, number_from_environment
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.bundle import Bundle, kind_of
 
@@ -20,8 +20,13 @@ def file_digest(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _limit() -> float:
-    return 1e9 * float(os.environ.get("BRGPU_CACHE_GB", "20"))
+def _root() -> Path:
+    return Path(os.environ.get("BRGPU_CACHE") or user_cache_dir("brgpu"))
+
+
+def cache_folder() -> Path | None:
+    """Where large temporary files go, if it can be written to: the system's place may be memory."""
+    return _root() if os.access(_root(), os.W_OK) else None
 
 
 def _trim(root: Path, limit: float) -> None:
@@ -39,6 +44,7 @@ class Cache:
     """
 
     def __init__(self, *key: object) -> None:
+        self._limit = 1e9 * number_from_environment("BRGPU_CACHE_GB", 20)
         self.folder = (
             Path(os.environ.get("BRGPU_CACHE") or user_cache_dir("brgpu"))
             / Bundle({"key": key}).fingerprint()[:32]
@@ -56,7 +62,7 @@ class Cache:
         with suppress(OSError, BrgpuError):
             (self.folder / name).unlink(missing_ok=True)
             entry.save(self.folder / name, "cache entry", durable=False)
-            size, limit = (self.folder / name).stat().st_size, _limit()
+            size, limit = (self.folder / name).stat().st_size, self._limit
             if random.SystemRandom().random() * limit < 20 * size:  # some 20 times a cacheful
                 _trim(self.folder.parent, limit)
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from brgpu.errors import BrgpuError
 from brgpu.storage.atomic import PathLike, replacing, require_writable
 
-_LIST = ".brgpu-export"
+#: Lists what an export wrote, in its top folder.
+EXPORT_LIST = ".brgpu-export"
 
 
 def check_folder(folder: PathLike, force: bool) -> None:
@@ -26,11 +27,11 @@ def check_folder(folder: PathLike, force: bool) -> None:
 
 def _files(folder: Path) -> set[str]:
     walked = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return {path.relative_to(folder).as_posix() for path in walked} - {_LIST}
+    return {path.relative_to(folder).as_posix() for path in walked} - {EXPORT_LIST}
 
 
 def _note(folder: Path, names: set[str]) -> None:
-    with replacing(folder / _LIST) as temporary:
+    with replacing(folder / EXPORT_LIST) as temporary:
         temporary.write_text(json.dumps(sorted(names)))
 
 
@@ -50,7 +51,7 @@ def replacing_folder(folder: PathLike) -> Iterator[Path]:
             return
         there = _files(target)
         try:
-            ours = there & set(json.loads((target / _LIST).read_bytes()))
+            ours = there & set(json.loads((target / EXPORT_LIST).read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             ours = set()
         if clash := [name for name in new - ours if os.path.lexists(target / name)]:

@@ -1,10 +1,14 @@
 import json
 import shutil
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
+from brgpu import devices
 from brgpu.app.cli import main
 from tests.helpers import python, write_voc
 
@@ -149,6 +153,19 @@ def test_each_failure_is_one_line_that_names_its_cause(run, work, tmp_path):
         (line,) = run(*args, status=1).splitlines()
         assert cause in line
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jpg", "damaged"]
+
+
+def test_a_missing_package_is_named(run, work, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert run("serve", work, status=1).endswith("pip install uvicorn\n")
+
+
+def test_a_broken_driver_leaves_the_cpu_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(
+        torch.cuda, "is_available", lambda: warnings.warn("old driver\nmore", stacklevel=1)
+    )
+    assert devices._usual.__wrapped__() == "cpu"
+    assert caplog.messages == ["Using the CPU, because CUDA fails: old driver"]
 
 
 def test_misuse_is_status_2(run, work):

@@ -113,7 +113,7 @@ def test_by_keyboard_alone(page, serve, collection, scenes):
         expect(page.locator("#collection")).to_contain_text("items")
         tab_to("#words")
         page.keyboard.type("a cup\n")
-        expect(page.locator("#alert")).to_contain_text("cannot read words")
+        expect(page.locator("#nothing")).to_contain_text("cannot read words")
         tab_to("#pick")
         with page.expect_file_chooser() as chooser:
             press("Enter")
@@ -123,7 +123,7 @@ def test_by_keyboard_alone(page, serve, collection, scenes):
         for key in ("y", "n", "n", "u"):
             press(key)
         expect(page.locator("#tally")).to_have_text("1 right · 1 wrong")
-        expect(page.locator(".tile.wrong")).to_have_count(0)
+        expect(page.locator(".tile.wrong")).to_have_count(1)
         press("Enter")
         expect(page.locator("#accept")).to_be_enabled()
         for key in ("b", "ArrowLeft", "Shift+ArrowDown", "Escape"):

@@ -118,3 +118,15 @@ def test_any_value_gives_a_dataset_or_a_clear_error(tmp_path_factory, part, draw
     with suppress(brgpu.BrgpuError):
         (boxes,) = read(tmp_path_factory.mktemp("coco"), content).boxes
         assert ((boxes >= 0) & (boxes <= 100)).all()
+
+
+def test_two_names_never_lead_to_one_image(tmp_path):
+    images = [{"id": i, "file_name": f"D:/camera {i}/a.png"} for i in (0, 1)]
+    with pytest.raises(brgpu.BrgpuError, match=r"both .* lead to the image"):
+        read(tmp_path, document(images=images))
+
+
+def test_other_json_files_are_passed_over(tmp_path):
+    read(tmp_path, document(), "val/a.png", "annotations/val_annotations.json")
+    (tmp_path / "dataset-metadata.json").write_text("{}")
+    assert len(brgpu.Dataset.resolve(tmp_path, None, training=True)) == 1

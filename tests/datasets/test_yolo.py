@@ -133,3 +133,20 @@ def test_a_real_dataset(data):
     )
     assert (len(train), len(val), len(train.classes)) == (18, 7, 7)
     assert sum(len(boxes) for boxes in train.boxes + val.boxes) == 141
+
+
+def test_a_folder_is_never_mistaken_for_another(tmp_path):
+    config = f"train: train/images\nval: /other/set/train/images\n{NAMES}"
+    with pytest.raises(brgpu.BrgpuError, match="no split 'val'"):
+        read(tmp_path, config=config, split="val")
+    (tmp_path / "train/set.yaml").write_text(f"train: /content/set/images\n{NAMES}")
+    assert len(brgpu.Dataset.open(tmp_path / "train/set.yaml", "train")) == 1
+    (tmp_path / "train/labels/lost.txt").write_text(ROW)
+    with pytest.raises(brgpu.BrgpuError, match=r"lost\.txt: there is no image"):
+        read(tmp_path)
+
+
+def test_an_export_or_a_sidecar_inside_a_dataset_is_no_part_of_it(tmp_path):
+    read(tmp_path).export(tmp_path / "train/images/out", "voc")
+    (tmp_path / "train/images/a.jpg.aux.xml").write_text("<PAMDataset/>")
+    assert brgpu.Dataset.open(tmp_path).images == [str(tmp_path / "train/images/a.jpg")]

@@ -237,3 +237,17 @@ def test_five_photos_are_enough(data):
     test = brgpu.Dataset.from_entries(raccoons.entries[20:50] + others.entries)
     assert detector.evaluate(test, metric="voc10").map > 0.8
     assert sum(map(len, detector.detect(others.images))) <= 2
+
+
+def test_a_trainers_precision_and_a_full_memory_change_nothing(scenes, small, monkeypatch):
+    def fit(precision):
+        module = brgpu.DetectorModule(steps=2, **small)
+        trainer = pl.Trainer(accelerator="cpu", max_epochs=1, barebones=True, precision=precision)
+        trainer.fit(module, datamodule=brgpu.DetectorDataModule(scenes))
+        return module.detector.bundle().fingerprint()
+
+    expected = fit("32-true")
+    monkeypatch.setattr("brgpu.detection.data._MEMORY", 100_000)
+    assert fit("bf16-mixed") == expected
+    with pytest.raises(brgpu.BrgpuError, match="precision"):
+        fit("bf16-true")

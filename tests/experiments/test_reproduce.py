@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from brgpu.app.cli import main
+from brgpu.detection.neural.transfer import STARTER
 from brgpu.experiments import trials
+from brgpu.storage.bundle import Bundle
 from tests.helpers import write_voc
 
 
@@ -77,6 +79,17 @@ def test_visor(reproduce, scenes, tmp_path):
     }
     assert float(tables["table-1"]["fisher"][1]) > 70
     assert {"table-2", "table-3", "table-4", "cascade"} < tables.keys()
+
+
+def test_the_neural_ranker_and_its_starter(reproduce, data, tmp_path):
+    tables, plots = reproduce("neural")
+    assert plots == ["neural-calls"]
+    searched, alone = (float(row[2]) for row in tables["neural"].values())
+    assert searched >= 4 and alone == 0
+    made, shipped = (
+        Bundle.load(p, "starter") for p in (tmp_path / "neural" / STARTER.name, STARTER)
+    )
+    assert (made.settings, made.tensors.keys()) == (shipped.settings, shipped.tensors.keys())
 
 
 def test_words(reproduce, data):

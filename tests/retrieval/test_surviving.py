@@ -1,6 +1,7 @@
 """Pruning, kills, growth, several processes and a card that runs out of memory."""
 
 import ast
+import io
 import json
 import os
 import shutil
@@ -13,7 +14,8 @@ import torch
 from PIL import Image
 
 import brgpu
-from brgpu.retrieval import quantisers
+from brgpu.images import video
+from brgpu.retrieval import ingest, quantisers
 from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache
 from tests.helpers import python, torchrun, write_video
@@ -235,3 +237,86 @@ def test_the_cache_drops_its_oldest_entries_and_nothing_else(tmp_path, monkeypat
         cache.put(str(i), Bundle({}, {"x": torch.zeros(1000)}))
         os.utime(cache.folder / str(i), (i, i))
     assert sorted(path.name for path in cache.folder.iterdir()) == ["3", "4", "5", "mine"]
+
+
+def test_another_drive_is_neither_hidden_nor_pruned(build, photos, tmp_path):
+    path = build().path
+    (other := tmp_path / "other").mkdir()
+    for name in ("a.jpg", "b.jpg"):
+        shutil.copy(photos / name, other)
+    (photos / "f.jpg").unlink()
+    build()
+    photos.rename(tmp_path / "unmounted")
+    facts = brgpu.Index.build(other, path, prune=True, device="cpu").info()
+    assert (facts["items"], facts["hidden"]) == (5, 1)
+
+
+def test_a_move_that_was_interrupted_ends_the_same(build, photos, scenes, tmp_path, monkeypatch):
+    (photos / "bad.jpg").touch()
+    build()
+    photos.rename(moved := tmp_path / "moved")
+    (moved / "c.jpg").unlink()
+    shutil.copy(scenes.images[30], moved / "z.jpg")
+    with monkeypatch.context() as patch:
+        patch.setattr(ingest, "_COMMIT_EVERY", 0)
+        add = ingest.Ingest._add
+        patch.setattr(
+            ingest.Ingest,
+            "_add",
+            lambda s, f, *a: 1 / 0 if "z" in Path(f.path).name else add(s, f, *a),
+        )
+        with pytest.raises(ZeroDivisionError):
+            build(moved)
+    index = build(moved)
+    assert [Path(hit).parent for hit in index.items()] == [moved] * 6
+    assert [row["path"] for row in index.info()["skipped"]] == [str(moved / "bad.jpg")]
+
+
+def test_many_identical_files_keep_their_ids(build, photos, tmp_path):
+    for i in range(20):
+        (photos / f"{i:02}").mkdir()
+        shutil.copy(photos / "a.jpg", photos / f"{i:02}")
+    os.utime(photos / "b.jpg", (1e10, 1e10))  # past SQLite's integers, in nanoseconds
+    shutil.copy(photos / "c.jpg", photos / "c.dng")
+    before = [Path(hit).relative_to(photos) for hit in build().items()]
+    (tmp_path / "link").symlink_to(photos)
+    assert len(build(tmp_path / "link")) == len(before) == 26
+    photos.rename(moved := tmp_path / "moved")
+    assert [Path(hit).relative_to(moved) for hit in build(moved).items()] == before
+
+
+def test_a_video_on_a_failing_drive_is_read_again(build, archive, tmp_path, monkeypatch):
+    class Flaky(io.FileIO):
+        def read(self, size):
+            if failing:
+                raise OSError(5, "Input/output error")
+            return super().read(min(size, 256))
+
+    def shown(frame, stream):
+        failing.append(True)
+        return as_shown(frame, stream)
+
+    noise, failing, as_shown = np.random.default_rng(0), [], video._as_shown
+    write_video(archive / "30.mp4", list(noise.integers(0, 255, (90, 96, 128, 3), np.uint8)))
+    with monkeypatch.context() as patch:
+        patch.setattr(video, "open", lambda path, _: Flaky(path), raising=False)
+        patch.setattr(video, "_as_shown", shown)
+        assert build(archive).report.skipped[str(archive / "30.mp4")] == "Input/output error"
+    again, afresh = build(archive), build(archive, tmp_path / "afresh")
+    assert sorted(row[1:] for row in state(again)) == sorted(row[1:] for row in state(afresh))
+    assert len(again.info()["skipped"]) == 1
+
+
+@pytest.mark.parametrize("name", ["catalogue.sqlite", "encoder.safetensors", "vectors-00000.bin"])
+def test_any_flipped_byte_gives_an_answer_or_a_clear_error(build, name):
+    path, rng = build().path / name, np.random.default_rng(0)
+    sound, named = path.read_bytes(), 0
+    filled = np.frombuffer(sound, np.uint8).nonzero()[0]
+    for at in rng.choice(filled, 150):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << rng.integers(8)]) + sound[at + 1 :])
+        try:
+            index = brgpu.Index.open(path.parent, device="cpu")
+            assert index.info()["items"] >= len(index.search(QUERY)) > 0
+        except brgpu.BrgpuError:
+            named += 1
+    assert named > (30 if name == "catalogue.sqlite" else 145)

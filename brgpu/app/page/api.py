@@ -43,7 +43,10 @@ def _json(value: Any, status: int = 200) -> Response:
 
 
 def _jpeg(image: Any, side: str) -> Response:
-    headers = {"Cache-Control": "private, max-age=3600"}
+    """An item's address names its content, so a browser may keep it; an example's does not."""
+    headers = {
+        "Cache-Control": "private, max-age=86400" if isinstance(image, brgpu.Hit) else "no-store"
+    }
     return Response(preview(image, _SIDES[side]), media_type="image/jpeg", headers=headers)
 
 
@@ -60,7 +63,7 @@ async def _view(
     filters: Filters,
     view: Literal["best", "suggested", "marked", "boxed", "found"] = "best",
     offset: Annotated[int, Query(ge=0, le=1_000_000)] = 0,
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 60,
+    limit: Annotated[int, Query(ge=1, le=100_000)] = 60,
 ) -> dict[str, Any]:
     return filters | {"view": view, "rows": slice(offset, offset + limit)}
 
@@ -173,28 +176,45 @@ def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
         topic = notes.topic(id)
         return _json(desk.page(topic, **view) | {"concept": described(topic)})
 
+    def after_change(id: int, view: dict[str, Any], **more: Any) -> Response:
+        """The change is saved, even if it leaves nothing to rank."""
+        topic = notes.topic(id)
+        try:
+            page = desk.page(topic, **view)
+        except BrgpuError as error:
+            page = {"hits": [], "ms": {}, "error": str(error)}
+        return _json(page | {"concept": described(topic)} | more)
+
     @app.post("/api/concepts/{id}/marks")
     def mark(id: Id, marks: dict[str, Literal["right", "wrong"] | None], view: View) -> Response:
         """Saves the marks, by key, and answers as `hits` does."""
         if len(desk.index.find(marks, hidden=True)) < len(marks):
             raise MissingError("There is no such item.")
         notes.mark(id, marks)
-        return hits(id, view)
+        return after_change(id, view)
 
     @app.post("/api/concepts/{id}/undo")
     def undo(id: Id, view: View) -> Response:
-        notes.undo(id)
-        return hits(id, view)
+        key = notes.undo(id)
+        return after_change(id, view, undone={key: notes.topic(id).marks.get(key)} if key else {})
+
+    @app.get("/api/concepts/{id}/boxes/{key}")
+    def boxes_of(id: Id, key: str) -> Response:
+        return _json({"boxes": None, "scores": None} | notes.boxes(id, keys=[key]).get(key, {}))
 
     @app.put("/api/concepts/{id}/boxes/{key}")
     def draw(
         id: Id, key: str, boxes: Annotated[list[Box] | None, Body(embed=True)] = None
     ) -> Response:
-        """All the objects in a picture, as x0, y0, x1, y1 in its upright original pixels."""
+        """All the objects in a picture, as x0, y0, x1, y1 in its upright original pixels.
+
+        It also marks the picture: right, or with an empty list wrong. Null takes the boxes back.
+        """
         checked = brgpu.Dataset([desk.item(key)], [boxes or []], [["box"] * len(boxes or [])])
         notes.draw(id, key, None if boxes is None else checked.boxes[0].tolist())
-        if len(checked.boxes[0]) and notes.topic(id).marks.get(key) != "right":
-            notes.mark(id, {key: "right"})
+        verdict = "right" if len(checked.boxes[0]) else "wrong"
+        if boxes is not None and notes.topic(id).marks.get(key) != verdict:
+            notes.mark(id, {key: verdict})
         return _json(described(notes.topic(id)))
 
     @app.get("/api/concepts/{id}/export/{kind}")
@@ -256,7 +276,15 @@ def create_app(
 
     @app.post("/api/concepts")
     def create_concept(text: Annotated[Words | None, Body(embed=True)] = None) -> Response:
-        check_text(text)
+        try:
+            check_text(text)
+        except BrgpuError:
+            raise BrgpuError(
+                "That looks like a file's name. To search by a picture, add it."
+            ) from None
+        # Words that were searched for before lead back to their marks.
+        if text and (known := notes.named(text)):
+            return _json(described(notes.topic(known)))
         return _json(described(notes.topic(notes.create((text or "Pictures")[:80], text))), 201)
 
     @app.get("/api/concepts/{id}")
@@ -277,6 +305,7 @@ def create_app(
     @app.post("/api/concepts/{id}/job")
     def start_job(
         id: Id,
+        filters: Filters,
         kind: Annotated[Literal["web", "train", "detect"], Body(embed=True)],
         count: Annotated[Count | None, Body(embed=True)] = None,
         source: Annotated[str | None, Body(embed=True)] = None,
@@ -286,7 +315,7 @@ def create_app(
             raise BrgpuError(f"Unknown source; this server offers {', '.join(sources)}.")
         order = {"topic": notes.topic(id).id, "kind": kind, "count": count, "source": source}
         places = {"index": str(index.path), "notes": str(folder), "device": str(index.device)}
-        jobs.start(order | places | {"options": training or {}})
+        jobs.start(order | places | {"options": training or {}, "filters": filters})
         return describe_concept(id)
 
     @app.delete("/api/concepts/{id}/job")

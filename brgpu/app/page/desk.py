@@ -72,31 +72,30 @@ class Desk:
         files = ((self.notes.file(topic, number), crop) for number, crop in examples)
         images = [brgpu.Crop(path, crop) if crop else path for path, crop in files]
         if sense is not None:
-            chosen = brgpu.Concept.load(self.notes.file(topic, "sense"))
-            return (
-                self.index.refine(chosen, images)
-                if len(chosen.positives) < 10 and images
-                else chosen
-            )
+            return brgpu.Concept.load(self.notes.file(topic, "sense"))
         literate = self.index.encoder and self.index.encoder.reads_text
-        return self.index.learn(text if literate or not images else None, images)
+        if not (images or (text and literate)):
+            raise brgpu.BrgpuError(
+                "There is nothing to look for yet: add a picture."
+                if not text
+                else "This collection cannot read words. Add a picture, or fetch examples."
+            )
+        return self.index.learn(text if literate else None, images)
 
     def _refine(self, base: Any, right: Any, wrong: Any) -> brgpu.Concept:
         good, bad = self.index.find(right, hidden=True), self.index.find(wrong, hidden=True)
-        if good and not (base[1] or base[3]):  # neither words nor examples
+        literate = self.index.encoder and self.index.encoder.reads_text
+        if good and not (base[3] or (base[1] and literate)):  # neither examples nor words
             return self.index.learn(None, good, bad)
         return self.index.refine(self._base(*base), good, bad) if good or bad else self._base(*base)
 
     def concept(self, topic: Topic) -> brgpu.Concept:
         """Learned from its words, examples, sense and marks."""
-        examples = tuple((e.id, e.crop and tuple(e.crop)) for e in topic.examples if not e.struck)
-        base = (
-            topic.id,
-            topic.text,
-            topic.sense,
-            examples,
-            self.index.snapshot().store.meta["commit"],
+        chosen = (
+            None if topic.sense is None else self.notes.file(topic.id, "sense").stat().st_mtime_ns
         )
+        examples = tuple((e.id, e.crop and tuple(e.crop)) for e in topic.examples if not e.struck)
+        base = (topic.id, topic.text, chosen, examples, self.index.snapshot().store.meta["commit"])
         return self._refined(base, tuple(topic.marked("right")), tuple(topic.marked("wrong")))
 
     def best(self, topic: Topic, count: int, **filters: Any) -> brgpu.Hits:
@@ -136,16 +135,20 @@ class Desk:
         stages = zip(("learn", "search"), times[1:] if len(times) > 2 else (), times, strict=False)
         return {"hits": records, "ms": {name: 1000 * (end - start) for name, end, start in stages}}
 
-    def dataset(self, topic: Topic, *, checked: bool | None, empty: bool) -> brgpu.Dataset:
-        """The pictures with boxes and, if `empty` ones are wanted, those marked wrong."""
+    def dataset(self, topic: Topic, *, checked: bool | None, copies: bool = False) -> brgpu.Dataset:
+        """The pictures with boxes, and as empty ones those marked wrong."""
         drawn = self.notes.boxes(topic.id, checked=checked)
-        wrong = topic.marked("wrong")
-        drawn |= {key: {"boxes": [], "scores": None} for key in wrong}
+        drawn |= {key: {"boxes": [], "scores": None} for key in topic.marked("wrong")}
         entries = []
-        for hit in self.index.find(drawn):
+        for hit in self.index.find(drawn, copies=copies):
             boxes, scores = drawn[hit.key]["boxes"], drawn[hit.key]["scores"] or []
-            if boxes or empty:
-                image = hit if hit.time is not None else os.fspath(hit)
-                names, flags = [topic.name] * len(boxes), [False] * len(boxes)
+            image = hit if hit.time is not None else os.fspath(hit)
+            names, flags = [topic.name] * len(boxes), [False] * len(boxes)
+            try:
                 entries.append(Entry(image, image_size(hit), boxes, names, flags, scores=scores))
+            except brgpu.errors.ImageError as error:
+                if boxes and not scores:
+                    raise brgpu.BrgpuError(
+                        f"You drew boxes on {error}. Put the file back, or run brgpu index again."
+                    ) from error
         return brgpu.Dataset.from_entries(entries, [topic.name])

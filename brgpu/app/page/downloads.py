@@ -29,7 +29,7 @@ def _zipped(folder: Path) -> Path:
 def _write(desk: Desk, topic: Topic, kind: str, target: Path, options: dict[str, Any]) -> Path:
     count, checked = options.pop("count"), options.pop("checked")
     if kind in ("coco", "voc", "yolo"):
-        data = desk.dataset(topic, checked=checked or None, empty=True)
+        data = desk.dataset(topic, checked=checked or None, copies=True)
         if not any(data.counts().values()):
             raise BrgpuError("There are no boxes to export yet.")
         data.export(target, kind)

@@ -1,6 +1,7 @@
 """Who may talk to the server, and how much they may send."""
 
 import ipaddress
+import re
 import secrets
 from contextlib import suppress
 from urllib.parse import quote, unquote
@@ -10,6 +11,7 @@ from fastapi.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_UPLOAD = 512 * 10**6
+_UPLOAD = re.compile(r"/api/concepts/\d+/uploads")
 _MAX_JSON = 4 * 10**6
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; frame-ancestors 'none'; base-uri 'none'"),
@@ -63,7 +65,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        limit, received = MAX_UPLOAD if scope["path"].endswith("/uploads") else _MAX_JSON, 0
+        limit, received = MAX_UPLOAD if _UPLOAD.fullmatch(scope["path"]) else _MAX_JSON, 0
 
         async def limited() -> Message:
             nonlocal received

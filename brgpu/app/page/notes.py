@@ -110,13 +110,20 @@ class Notes:
             0
         ][0]
 
+    def named(self, text: str) -> int | None:
+        """The latest concept with these words, unless it was given another name."""
+        return self._run(
+            "SELECT max(id) FROM concepts WHERE text = ? AND name = ?", text, text[:80]
+        )[0][0]
+
     def topic(self, topic: int) -> Topic:
         """A concept as it stands."""
         with self._db() as db:
             db.execute("BEGIN")
             if not (row := db.execute("SELECT * FROM concepts WHERE id = ?", [topic]).fetchone()):
                 raise MissingError(f"There is no concept {topic}.")
-            query, marks = "SELECT {} FROM {} WHERE concept = ? ORDER BY id", {}
+            query = "SELECT {} FROM {} WHERE concept = ? ORDER BY id"
+            marks: dict[str, str] = {}
             examples = [
                 Example(number, crop and json.loads(crop), bool(struck))
                 for number, crop, struck in db.execute(
@@ -143,9 +150,10 @@ class Notes:
             path.unlink()
 
     def add_example(self, topic: int, picture: Path) -> None:
-        """Move a file from this folder to its place."""
+        """Move a file from this folder to its place. The senses were those of other examples."""
         with self._db() as db:
             number = db.execute("INSERT INTO examples (concept) VALUES (?)", [topic]).lastrowid
+            db.execute("UPDATE concepts SET sense = NULL WHERE id = ?", [topic])
             picture.replace(self.file(topic, number))
 
     def change_example(self, topic: int, example: Example) -> None:
@@ -164,12 +172,15 @@ class Notes:
         with self._db() as db:
             rows = [(topic, key, verdict) for key, verdict in verdicts.items()]
             db.executemany("INSERT INTO marks VALUES (NULL, ?, ?, ?)", rows)
+            # A picture that is marked wrong has been checked.
+            refused = "concept = ? AND key = ? AND ? = 'wrong' AND scores NOT NULL"
+            db.executemany(f"DELETE FROM boxes WHERE {refused}", rows)
 
-    def undo(self, topic: int) -> None:
-        """Forget the last entry of that log."""
-        self._run(
-            "DELETE FROM marks WHERE id = (SELECT max(id) FROM marks WHERE concept = ?)", topic
-        )
+    def undo(self, topic: int) -> str | None:
+        """Forget the last entry of that log, and return its key."""
+        last = "id = (SELECT max(id) FROM marks WHERE concept = ?)"
+        rows = self._run(f"DELETE FROM marks WHERE {last} RETURNING key", topic)
+        return rows[0][0] if rows else None
 
     def draw(self, topic: int, key: str, boxes: list[Box] | None) -> None:
         """A person's word on all the objects in a picture. None takes it back."""
@@ -181,13 +192,14 @@ class Notes:
             )
 
     def propose(self, topic: int, key: str, boxes: list[Box], scores: list[float]) -> None:
-        """A detector's boxes, best first. They never replace a person's."""
-        values = topic, key, json.dumps(boxes), json.dumps(scores), scores[0]
-        self._run("INSERT OR IGNORE INTO boxes VALUES (?, ?, ?, ?, ?)", *values)
-
-    def forget_proposals(self, topic: int) -> None:
-        """Before a detector runs again."""
-        self._run("DELETE FROM boxes WHERE concept = ? AND scores NOT NULL", topic)
+        """A detector's boxes, best first. They replace its earlier ones, never a person's."""
+        values = topic, key, json.dumps(boxes), json.dumps(scores), max(scores, default=0)
+        with self._db() as db:
+            db.execute(
+                "DELETE FROM boxes WHERE concept = ? AND key = ? AND scores NOT NULL", values[:2]
+            )
+            if boxes:
+                db.execute("INSERT OR IGNORE INTO boxes VALUES (?, ?, ?, ?, ?)", values)
 
     def boxes(
         self, topic: int, *, checked: bool | None = None, keys: list[str] | None = None

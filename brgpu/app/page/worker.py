@@ -1,5 +1,7 @@
 """A long job of the page, in a process of its own. It reports on stdout, a JSON line at a time."""
 
+import hashlib
+import io
 import json
 import os
 import sys
@@ -13,6 +15,7 @@ from brgpu.app.page.notes import Topic
 from brgpu.errors import BrgpuError
 from brgpu.images.load import longest_side
 from brgpu.progress import progress, watching
+from brgpu.storage.cache import file_digest
 
 BACKGROUND = 200  #: items of the index that a detector learns to pass over
 
@@ -23,13 +26,16 @@ def _fetch(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
 
     if not topic.text:
         raise BrgpuError("A web search needs words to search for.")
+    known = {file_digest(desk.notes.file(topic.id, example.id)) for example in topic.examples}
     for photo in web_photos(web_source(order["source"]), topic.text, longest_side(500)):
-        with desk.new_example(topic.id) as path:
-            photo.to_pil().save(path, "JPEG", quality=92)
+        photo.to_pil().save(buffer := io.BytesIO(), "JPEG", quality=92)
+        if hashlib.sha256(buffer.getvalue()).hexdigest() not in known:  # struck out, perhaps
+            with desk.new_example(topic.id) as path:
+                path.write_bytes(buffer.getvalue())
 
 
 def _train(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
-    data = desk.dataset(topic, checked=True, empty=True)
+    data = desk.dataset(topic, checked=True)
     known = {*topic.marks, *desk.notes.boxes(topic.id, checked=True)}
     others = [h for h in desk.index.sample(BACKGROUND) if h.key not in known and os.path.exists(h)]
     detector = brgpu.Detector.train(
@@ -44,12 +50,11 @@ def _detect(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
     if not (path := desk.notes.file(topic.id, "detector")).exists():
         raise BrgpuError("There is no detector yet; draw some boxes, and train one.")
     detector, count = brgpu.Detector.load(path, device=desk.index.device), order["count"]
-    hits = desk.best(topic, count) if count else desk.index.items()
+    hits = desk.best(topic, count, **order["filters"]) if count else desk.index.items()
     settled = {*topic.marked("wrong"), *desk.notes.boxes(topic.id, checked=True)}
-    desk.notes.forget_proposals(topic.id)
     shown = progress(hits, "Finding boxes", min(count or len(desk.index), len(desk.index)))
     for found in detector.stream((hit for hit in shown if hit.key not in settled), skip=True):
-        if len(found) and isinstance(hit := found.image, brgpu.Hit):
+        if isinstance(hit := found.image, brgpu.Hit):
             desk.notes.propose(topic.id, hit.key, found.boxes.tolist(), found.scores.tolist())
 
 

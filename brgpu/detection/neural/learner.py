@@ -22,7 +22,6 @@ from brgpu.detection.neural.ranking import NeuralRanking
 from brgpu.detection.neural.scene import Scene
 from brgpu.detection.neural.transfer import Likeness, load_starter
 from brgpu.detection.tokens import Tokens
-from brgpu.features.pretrained import Model
 from brgpu.kernels.linear import fastest_dtype
 from brgpu.metrics.boxes import rank_detections
 
@@ -36,19 +35,20 @@ class NeuralLearner(Learner):
     """Each epoch has an equal share of `settings.steps`."""
 
     def plan(self, data: DetectorDataModule, given: set[str], device: torch.device) -> None:
-        needs = neural_needs(data.data, self.settings, given)
-        settings = self.settings.changed(**{k: needs[k] for k in needs.keys() - given})
-        features = Tokens(Model.find(settings.model, device), settings.resolution)
+        model = Tokens.choose(self.settings, device).model
+        starter = None if self.settings.from_scratch else load_starter(model)
+        settings = self.settings.changed(from_scratch=starter is None)
+        needs = neural_needs(data.data, settings, given)
+        self.settings = settings = settings.changed(**{k: needs[k] for k in needs.keys() - given})
+        features = Tokens(model, settings.resolution)
         with torch.random.fork_rng([]):
             torch.manual_seed(settings.seed)
             network = Network(features.model.dim, len(data.data.classes))
-        starter = None if settings.from_scratch else load_starter(features.model)
         if starter:
             network.load_state_dict(starter.part("network").tensors, strict=False)
-        self.settings = settings = settings.changed(from_scratch=starter is None)
         limits = box_limits(settings.min_size, torch.cat(data.data.boxes)).to(device)
         ranking = NeuralRanking(settings, network.to(device), limits, limits.new_tensor([1, 0]))
-        self.detector = Detector(data.data.classes, features, ranking)
+        self.detector = Detector(data.data.classes, features, ranking, data.data.category_ids)
 
     @property
     def _ranking(self) -> NeuralRanking:
@@ -72,6 +72,7 @@ class NeuralLearner(Learner):
         features = self.detector.features
         assert isinstance(features, Tokens)
         data.load(features, self.settings.flips)
+        self._ranking.calibration = self._ranking.calibration.new_tensor([1, 0])
         self._data, self._held_out = data, self._hold_out(data)
         taught = sorted(set(range(len(data.data))) - set(self._held_out))
         starter = None if self.settings.from_scratch else load_starter(features.model)
@@ -89,7 +90,7 @@ class NeuralLearner(Learner):
         """Images to calibrate on, if they can be spared. A rare class keeps all its own."""
         count, boxes = min(_MOST_HELD_OUT, round(_HELD_OUT * len(data.data))), data.data.counts()
         common = [i for i, own in enumerate(data.data.labels) if all(boxes[n] > 50 for n in own)]
-        if count < _LEAST_HELD_OUT or len(common) < 4 * count:
+        if data.val or count < _LEAST_HELD_OUT or len(common) < 4 * count:
             return []
         return sorted(random.Random(self.settings.seed).sample(common, count))
 
@@ -145,13 +146,14 @@ class NeuralLearner(Learner):
         return {"loss": loss.detach()}
 
     def finish(self, given: set[str]) -> None:
-        """Round the weights as a file keeps them, and calibrate on the images held out."""
+        """Round the weights as a file keeps them, and calibrate on images that it has not seen."""
         assert self.detector
-        ranking, data = self._ranking, self._data.data.subset(self._held_out)
-        plain = replace(ranking, calibration=ranking.calibration.new_tensor([1, 0]))
-        ranking = NeuralRanking.from_bundle(plain.bundle(), self.settings)
-        self.final = detector = Detector(self.detector.classes, self.detector.features, ranking)
-        if any(data.counts().values()):
+        ranking, data = self._ranking, self._data.val or self._data.data.subset(self._held_out)
+        ranking = NeuralRanking.from_bundle(ranking.bundle(), self.settings)
+        self.final = detector = Detector(
+            self.detector.classes, self.detector.features, ranking, self.detector.category_ids
+        )
+        if sum(data.counts().get(name, 0) for name in detector.classes) >= _LEAST_HELD_OUT:
             found = detector.detect_dataset(data)
             line, threshold = calibrate(rank_detections(found, data, detector.classes).values())
             ranking.calibration = line.to(detector.device)

@@ -26,7 +26,7 @@ def _box_loss(boxes: Tensor, targets: Tensor) -> Tensor:
 
 def unsure_tokens(crops: Crops, classes: int) -> Tensor:
     """(B, H W, classes): where a vote is neither right nor wrong."""
-    middle = centres(*crops.tokens.shape[1:3], crops.boxes.device)
+    middle = centres(crops.tokens.shape[1:3], crops.boxes.device)
     inside = (crops.boxes[:, :, None, :2] <= middle) & (middle < crops.boxes[:, :, None, 2:])
     ignored = inside.all(3) & ~crops.counted[..., None]
     by_class = ignored.mT.float() @ F.one_hot(crops.classes, classes).float()
@@ -38,7 +38,7 @@ def dense_loss(dense: Dense, crops: Crops, unsure: Tensor) -> Tensor:
     images, box = crops.counted.nonzero().unbind(1)
     boxes, classes = crops.boxes[images, box], crops.classes[images, box]
     with torch.no_grad():
-        middle = centres(*crops.tokens.shape[1:3], boxes.device)
+        middle = centres(crops.tokens.shape[1:3], boxes.device)
         reach = ((boxes[:, 2:] - boxes[:, :2]) / 2).clamp(min=0.6 * Tokens.step)[:, None]
         away = (middle - (boxes[:, None, :2] + boxes[:, None, 2:]) / 2) / reach  # (n, H W, 2)
         overlaps = box_overlap(dense.boxes[images], boxes[:, None])

@@ -1,6 +1,7 @@
 """The ranker's weights: a dense pass over an image's tokens, and a network that scores sets."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,9 +64,9 @@ class Dense:
     pooled: Tensor  #: (B, H, W, 48): what sets are described by
 
 
-def centres(rows: int, columns: int, device: torch.device) -> Tensor:
+def centres(shape: Sequence[int], device: torch.device) -> Tensor:
     """(rows * columns, 2): x and y of each token's centre, in working pixels."""
-    y, x = (torch.arange(n, device=device) for n in (rows, columns))
+    y, x = (torch.arange(n, device=device) for n in shape)
     return (torch.cartesian_prod(y, x).flip(1) + 0.5) * Tokens.step
 
 
@@ -123,7 +124,7 @@ class Network(nn.Module):
             own = own + self.by_class["affinity"](tokens.flatten(1, 2))
         # A side may lie half a token behind the centre: a tiny object need not cover one.
         reach = ((sides + 1).clamp(max=6).exp() - 0.5) * Tokens.step
-        middle = centres(*tokens.shape[1:3], tokens.device)
+        middle = centres(tokens.shape[1:3], tokens.device)
         low, high = middle - reach[..., :2], middle + reach[..., 2:]
         boxes = torch.cat([low, torch.maximum(high, low + 1)], 2)
         return Dense(anything + own, boxes, hidden, pooled)

@@ -44,7 +44,7 @@ def _rows(tokens: Tensor) -> Tensor:
 def _box_means(tokens: Tensor, boxes: Tensor) -> Tensor:
     """(n, D): the mean token of each box, weighted towards its centre."""
     centre, size = centred(boxes[:, None]).chunk(2, 2)
-    away = (centres(*tokens.shape[1:], boxes.device) - centre) / size
+    away = (centres(tokens.shape[1:], boxes.device) - centre) / size
     return (-12 * away.square().sum(2)).softmax(1) @ _rows(tokens)
 
 

@@ -11,7 +11,6 @@ from brgpu.detection.features import Features
 from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
 from brgpu.encoding.vocabulary import Vocabulary
-from brgpu.features.pretrained import Model
 from brgpu.features.sample import sample_descriptors, shuffled
 from brgpu.features.sift import DenseSIFT
 from brgpu.images.decode import Size
@@ -48,7 +47,7 @@ class WordMaps(Features):
         self = (
             WordMaps(empty, settings.root_sift)
             if settings.features == "sift"
-            else TokenWords(empty, Tokens(Model.find(settings.model, device), settings.resolution))
+            else TokenWords(empty, Tokens.choose(settings, device))
         )
         sample = sample_descriptors(
             self._grids,
@@ -64,7 +63,6 @@ class WordMaps(Features):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The fields of `Settings` that it fixes."""
         return {"features": "sift", "words": len(self.words), "root_sift": self.root}
 
     def fit_size(self, size: Size) -> Size:
@@ -118,8 +116,7 @@ class TokenWords(WordMaps):
 
     @property
     def settings(self) -> dict[str, Any]:
-        own = {"model": self._tokens.model.name, "resolution": self._tokens.resolution}
-        return own | {"features": "dinov2", "words": len(self.words)}
+        return self._tokens.settings | {"words": len(self.words)}
 
     def fit_size(self, size: Size) -> Size:
         return self._tokens.fit_size(size)

@@ -8,22 +8,28 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
+let lasting = false; // news that something was not saved stays until it is dismissed
+
 export function complain(error) {
+  lasting = Boolean(error.unsaved);
   $("reason").textContent = error.message;
-  $("alert").hidePopover();
-  $("alert").showPopover(); // again, so that it is above an open dialog
+  ($("viewer").open ? $("viewer") : document.body).append($("alert")); // else a dialog blocks it
+  $("alert").showPopover();
 }
 addEventListener("unhandledrejection", (event) => {
   event.preventDefault();
   complain(event.reason);
 });
-$("dismiss").onclick = () => $("alert").hidePopover();
+$("dismiss").onclick = () => {
+  lasting = false;
+  $("alert").hidePopover();
+};
 
 let waiting = 0;
 
 export async function request(method, path, body, { quiet = false } = {}) {
   const json = body !== undefined && !(body instanceof Blob);
-  if (!quiet) $("alert").hidePopover();
+  if (!quiet && !lasting) $("alert").hidePopover();
   $("busy").hidden = !(waiting += !quiet);
   try {
     const response = await fetch(`api/${path}`, {
@@ -43,11 +49,13 @@ export async function request(method, path, body, { quiet = false } = {}) {
 
 export const api = async (...order) => (await request(...order)).json();
 
-let last = Promise.resolve();
+let last = Promise.resolve(), unsaved = 0;
+addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
 
 // Changes go one after another, so that the last one made is the last one saved.
 export function inTurn(work) {
-  const result = last.then(work);
+  unsaved++;
+  const result = last.then(work).catch((error) => Promise.reject(Object.assign(error, { unsaved: true }))).finally(() => unsaved--);
   last = result.catch(() => {});
   return result;
 }

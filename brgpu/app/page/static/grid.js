@@ -1,6 +1,6 @@
 // The endless grid of hits, and marking them.
 
-import { $, api, clock, inTurn, itemPath, make, shortcut } from "./common.js";
+import { $, api, clock, complain, inTurn, itemPath, make, shortcut } from "./common.js";
 
 const PAGE = 60;
 const EMPTY = {
@@ -14,6 +14,7 @@ const EMPTY = {
 export class Grid {
   hits = [];
   view = "best";
+  inHand = null; // the hit that the person is at
   #tiles = new Map();
   #turn = 0; // answers to an earlier question are dropped
   #ended = true;
@@ -21,7 +22,7 @@ export class Grid {
 
   constructor({ onConcept, onOpen }) {
     Object.assign(this, { onConcept, onOpen });
-    new IntersectionObserver(([end]) => end.isIntersecting && this.more(), { rootMargin: "900px" }).observe($("more"));
+    this.watcher = new IntersectionObserver(([end]) => end.isIntersecting && this.more(), { rootMargin: "900px" });
     $("grid").onkeydown = (event) => this.#press(event);
   }
 
@@ -30,61 +31,71 @@ export class Grid {
     return new URLSearchParams({ ...filters, view: this.view, offset, limit });
   }
 
-  clear() {
+  clear(reason = "") {
     this.#turn++;
     this.#ended = true;
     this.#show([]);
-    $("nothing").hidden = true;
+    $("nothing").textContent = reason;
+    $("grid").ariaBusy = false;
     $("timing").textContent = "";
   }
 
-  // Ask for the ranking again. The first `kept` tiles stay where they are, under the person's hand.
-  async load(id, { method = "GET", step = "hits", body, kept = 0, quiet = false } = {}) {
-    const turn = ++this.#turn, limit = Math.min(kept + PAGE, 10000), start = performance.now();
+  // Ask for the ranking again. If `steady`, the tiles up to the one in hand stay where they are.
+  async load(id, { step = "hits", body, steady = false } = {}) {
+    const kept = () => (steady ? this.hits.indexOf(this.inHand) + 2 : 0);
+    const turn = ++this.#turn, limit = kept() + PAGE, start = performance.now();
     this.id = id;
-    $("grid").ariaBusy = !kept && !quiet;
+    $("grid").ariaBusy = !steady;
     try {
       const path = `concepts/${id}/${step}?${this.#query(0, limit)}`;
-      const answer = await inTurn(() => api(method, path, body, { quiet }));
+      const answer = await (step === "hits" ? api("GET", path) : inTurn(() => api("POST", path, body)));
+      if (id !== this.id) return;
+      for (const [key, mark] of Object.entries(answer.undone ?? {})) {
+        this.change({ key }, { mark });
+        if (!$("viewer").open) this.focus(this.hits.find((hit) => hit.key === key) ?? this.inHand);
+      }
       if (turn !== this.#turn) return;
-      const fresh = new Map(answer.hits.map((hit) => [hit.id, hit]));
-      const above = this.hits.slice(0, kept).map((hit) => Object.assign(hit, { score: fresh.get(hit.id)?.score ?? hit.score }));
+      if (answer.error) complain(new Error(answer.error));
+      const known = new Map(steady ? this.hits.map((hit) => [hit.id, hit]) : []);
+      const fresh = answer.hits.map((hit) => (known.has(hit.id) ? Object.assign(known.get(hit.id), { score: hit.score }) : hit));
       this.#ended = answer.hits.length < limit;
       this.offset = limit;
-      this.#show([...above, ...answer.hits]);
+      this.#show([...this.hits.slice(0, kept()), ...fresh]);
       const stages = { ...answer.ms, "in all": performance.now() - start };
       $("timing").textContent = Object.entries(stages).map(([name, ms]) => `${name} ${ms.toFixed(ms < 10 ? 1 : 0)} ms`).join(" · ");
       this.onConcept(answer.concept);
     } catch (error) {
-      if (turn === this.#turn && !kept) this.clear();
-      throw error;
+      if (turn === this.#turn && !steady) this.clear(error.message);
+      else throw error;
     } finally {
-      if (turn >= this.#turn - 1) $("grid").ariaBusy = false;
+      if (turn === this.#turn) $("grid").ariaBusy = false;
     }
   }
 
   more() {
     if (this.#ended) return;
-    const turn = this.#turn;
-    return (this.#loading ??= api("GET", `concepts/${this.id}/hits?${this.#query(this.offset, PAGE)}`, undefined, { quiet: true })
+    // What has been checked or unmarked since has left its list, so the next page starts sooner.
+    const left = { found: (hit) => !hit.scores, boxed: (hit) => !hit.boxes, marked: (hit) => !hit.mark }[this.view];
+    const turn = this.#turn, back = left ? Math.min(this.offset, this.hits.filter(left).length) : 0;
+    const path = `concepts/${this.id}/hits?${this.#query(this.offset - back, PAGE + back)}`;
+    return (this.#loading ??= api("GET", path, undefined, { quiet: true })
+      .finally(() => (this.#loading = null))
       .then(({ hits }) => {
         if (turn !== this.#turn) return;
-        this.#ended = hits.length < PAGE;
+        this.#ended = hits.length < PAGE + back;
         this.offset += PAGE;
         this.#show([...this.hits, ...hits]);
-      })
-      .finally(() => (this.#loading = null)));
+      }));
   }
 
-  // Marking a hit the same way again takes the mark off.
-  async mark(hit, verdict) {
-    const before = hit.mark, mark = before === verdict ? null : verdict;
-    const apply = (value) => this.change(hit, { mark: value });
-    apply(mark);
+  async mark(hit, mark) {
+    const before = hit.mark;
+    this.inHand = hit;
+    this.change(hit, { mark });
     try {
-      await this.load(this.id, { method: "POST", step: "marks", body: { [hit.key]: mark }, kept: this.hits.indexOf(hit) + 2 });
+      await this.load(this.id, { step: "marks", body: { [hit.key]: mark }, steady: true });
     } catch (error) {
-      apply(before);
+      this.change(hit, { mark: before });
       throw error;
     }
   }
@@ -98,14 +109,16 @@ export class Grid {
   }
 
   #show(hits) {
-    const seen = new Set(), focused = document.activeElement;
+    const seen = new Set(), focused = document.activeElement.closest(".tile");
     this.hits = hits.filter((hit) => !seen.has(hit.id) && seen.add(hit.id));
     for (const id of this.#tiles.keys()) if (!seen.has(id)) this.#tiles.delete(id);
     $("grid").replaceChildren(...this.hits.map((hit) => this.#paint(hit)));
-    if (focused.matches(".tile")) (focused.isConnected ? focused : $("grid").firstChild)?.focus({ preventScroll: true });
+    if (focused) (focused.isConnected ? focused : $("grid").firstChild)?.focus({ preventScroll: true });
     if (this.hits.length && !$("grid").querySelector(".tile[tabindex='0']")) $("grid").firstChild.tabIndex = 0;
     $("nothing").textContent = EMPTY[this.view];
     $("nothing").hidden = this.hits.length > 0;
+    this.watcher.disconnect();
+    this.watcher.observe($("more")); // it then reports again, in case the end is still in sight
   }
 
   #tile(hit) {
@@ -114,7 +127,7 @@ export class Grid {
     frame.append(make("img", { src: `api/${itemPath(hit.key)}/thumbnail`, alt: "", loading: "lazy", draggable: false, onerror }));
     if (hit.time !== null) frame.append(make("span", { className: "when" }, `▶ ${clock(hit.time)}`));
     const button = (verdict, className, sign) =>
-      make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, verdict) }, sign);
+      make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, tile.hit.mark === verdict ? null : verdict) }, sign);
     const name = make("span", { className: "grow" }, hit.path?.split(/[\\/]/).slice(-2).join("/") ?? `item ${hit.id}`);
     const label = make("div", { className: "label" }, make("b"), name, button("right", "yes", "✓"), button("wrong", "no", "✕"));
     const tile = make("li", { tabIndex: -1, title: hit.path ?? "" }, frame, label);
@@ -122,6 +135,7 @@ export class Grid {
     tile.onfocus = () => {
       for (const other of $("grid").querySelectorAll(".tile[tabindex='0']")) other.tabIndex = -1;
       tile.tabIndex = 0;
+      this.inHand = tile.hit;
     };
     return tile;
   }

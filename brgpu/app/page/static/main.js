@@ -5,10 +5,11 @@ import { Grid } from "./grid.js";
 import { Viewer } from "./viewer.js";
 
 let concept = null, polling;
+let touched = false; // since a job began: if so, its results wait to be asked for
 const current = () => Number(location.hash.slice(1)) || null;
 const own = (step = "") => `concepts/${current()}${step}`;
 const grid = new Grid({ onConcept: show, onOpen: (hit) => viewer.showHit(hit) });
-const viewer = new Viewer({ grid, onConcept: show, onExample: cropExample });
+const viewer = new Viewer({ grid, onConcept: show, onExample: cropExample, onClose: () => (touched = true) });
 const index = await api("GET", "index");
 
 function rank(options) {
@@ -16,8 +17,8 @@ function rank(options) {
   return grid.load(current(), options);
 }
 
-async function change(method, step, body) {
-  const path = own(step);
+async function change(method, step, body, id = current()) {
+  const path = `concepts/${id}${step}`;
   show(await inTurn(() => api(method, path, body)));
 }
 
@@ -33,8 +34,8 @@ function showExamples() {
     };
     const title = example.struck ? "Use this example again" : "Strike this example out";
     return make("li", { className: example.struck ? "struck" : "" },
-      make("button", { className: "open", id: `open-${example.id}`, onclick: () => viewer.showExample(concept.id, example) }, picture),
-      make("button", { className: "strike", id: `strike-${example.id}`, title, ariaLabel: title, onclick: strike }, example.struck ? "↺" : "✕"));
+      make("button", { className: "open", tabIndex: example === concept.examples[0] ? 0 : -1, id: `open-${example.id}`, onclick: () => viewer.showExample(concept.id, example) }, picture),
+      make("button", { className: "strike", tabIndex: -1, id: `strike-${example.id}`, title, ariaLabel: title, onclick: strike }, example.struck ? "↺" : "✕"));
   }));
   if (/^(open|strike)-/.test(focused)) $(focused)?.focus();
 }
@@ -44,6 +45,7 @@ function showJob({ job, drawn, detector, to_check }) {
   $("job").hidden = !job;
   $("job").className = job?.state ?? "";
   $("cancel").hidden = $("done").hidden = !running;
+  $("results").hidden = running || job?.state === "failed";
   $("train").disabled = running || !drawn;
   $("detect").disabled = running || !detector;
   $("fetch").disabled = running;
@@ -74,11 +76,20 @@ function show(news) {
   showJob(concept);
   clearTimeout(polling);
   if (concept.job?.state === "running") polling = setTimeout(poll, 400);
-  else if (before?.job?.state === "running" && concept.job?.state !== "failed" && !$("viewer").open) {
-    grid.view = concept.job?.kind !== "web" && concept.to_check ? "found" : grid.view;
-    rank();
-  }
+  else if (before?.job?.state === "running" && concept.job?.state === "done" && !touched && !$("viewer").open) showResults();
+  if (before && (before.sense !== concept.sense && concept.sense === null)) $("senses").hidden = true;
   if (!before || ["name", "right", "wrong"].some((field) => before[field] !== concept[field])) listConcepts();
+}
+
+function showResults() {
+  grid.view = concept.job.kind === "web" ? "best" : "found";
+  return rank().then(() => grid.focus());
+}
+
+async function startJob(order) {
+  touched = false;
+  await change("POST", `/job?${new URLSearchParams(new FormData($("filters")))}`, order);
+  $("job").focus();
 }
 
 async function poll() {
@@ -88,6 +99,7 @@ async function poll() {
 
 async function listConcepts() {
   const concepts = await api("GET", "concepts", undefined, { quiet: true });
+  const focused = $("concepts").contains(document.activeElement);
   $("concepts").replaceChildren(...concepts.map(({ id, name, marks }) => {
     const remove = async () => {
       if (!confirm(`Delete “${name}”, with its marks, boxes and detector?`)) return;
@@ -100,11 +112,14 @@ async function listConcepts() {
       make("span", { className: "faint" }, marks ? plural(marks, "mark") : ""),
       make("button", { className: "quiet", ariaLabel: `Delete ${name}`, onclick: remove }, "✕"));
   }));
+  if (focused) $("concepts").querySelector("[aria-current]")?.focus();
 }
 
 async function arrive() {
   const id = current();
   clearTimeout(polling);
+  $("viewer").close();
+  grid.id = id;
   grid.clear();
   grid.view = "best";
   $("welcome").hidden = id;
@@ -123,8 +138,9 @@ async function arrive() {
     await arrive();
     throw error;
   }
+  if (id !== current()) return;
   $("words").value = concept.text ?? "";
-  if (concept.text || concept.examples.length || concept.right) await rank();
+  await rank();
 }
 
 async function begin(text) {
@@ -136,9 +152,9 @@ async function begin(text) {
 async function upload(files) {
   if (!files.length) return;
   if (!current()) await begin(null);
-  const failures = [];
-  for (const file of files) await change("POST", "/uploads", file).catch((error) => failures.push(`${file.name}: ${error.message}`));
-  if (failures.length < files.length) await rank();
+  const failures = [], id = current();
+  for (const file of files) await change("POST", "/uploads", file, id).catch((error) => failures.push(`${file.name}: ${error.message}`));
+  if (failures.length < files.length && id === current()) await rank();
   if (failures.length) throw new Error(failures.join(" "));
 }
 
@@ -198,11 +214,17 @@ $("views").onclick = ({ target }) => {
   rank();
 };
 $("name").onchange = () => $("name").value.trim() && change("PATCH", "", { name: $("name").value });
-$("undo").onclick = () => rank({ method: "POST", step: "undo" });
+$("undo").onclick = () => rank({ step: "undo", steady: true });
 $("ask-senses").onclick = () => ($("senses").hidden ? showSenses() : ($("senses").hidden = true));
-$("fetch").onclick = () => change("POST", "/job", { kind: "web", source: $("source").value });
-$("cancel").onclick = () => change("DELETE", "/job");
-for (const kind of ["train", "detect"]) $(kind).onclick = () => change("POST", "/job", { kind, count: Number($("reach").value) || null });
+$("fetch").onclick = () => startJob({ kind: "web", source: $("source").value });
+$("cancel").onclick = () => change("DELETE", "/job").then(() => $("job").focus());
+$("results").onclick = showResults;
+for (const name of ["keydown", "click"]) $("grid").addEventListener(name, () => (touched = true));
+$("examples").onkeydown = (event) => {
+  const buttons = [...$("examples").querySelectorAll("button")];
+  buttons[buttons.indexOf(event.target) + ({ ArrowLeft: -1, ArrowRight: 1 }[event.key] ?? NaN)]?.focus();
+};
+for (const kind of ["train", "detect"]) $(kind).onclick = () => startJob({ kind, count: Number($("reach").value) || null });
 $("pick").onclick = () => $("files").click();
 $("files").onchange = ({ target }) => upload([...target.files]).finally(() => (target.value = ""));
 

@@ -3,11 +3,13 @@
 import { Editor } from "./boxes.js";
 import { $, api, clock, inTurn, itemPath, shortcut } from "./common.js";
 
-const KEYS = { arrowleft: "previous", arrowright: "next", y: "right", n: "wrong", p: "play", b: "add-box", c: "crop", x: "reject", a: "accept" };
+const KEYS = { arrowleft: "previous", arrowright: "next", y: "right", n: "wrong", u: "undo", p: "play", b: "add-box", c: "crop", x: "reject", a: "accept" };
 const HOW = "Drag to draw a box round each one. On a chosen box, arrows move, Shift and arrows resize, and Delete removes.";
 
 export class Viewer {
-  constructor({ grid, onConcept, onExample }) {
+  cropping = false; // a box then only picks the part to search with, and is not saved
+
+  constructor({ grid, onConcept, onExample, onClose }) {
     Object.assign(this, { grid, onConcept });
     this.editor = new Editor(() => this.#edited());
     $("viewer").onkeydown = (event) => {
@@ -17,76 +19,86 @@ export class Viewer {
       button.click();
     };
     $("viewer").onclose = () => {
+      if ($("viewer").open) return;
       this.#play(false);
+      document.body.append($("alert"));
       if (this.hit) grid.focus(this.hit);
+      onClose();
     };
     $("close").onclick = () => $("viewer").close();
     $("previous").onclick = () => this.#step(-1);
     $("next").onclick = () => this.#step(1);
     $("play").onclick = () => this.#play($("video").hidden);
-    $("add-box").onclick = () => this.editor.addInMiddle();
+    $("add-box").onclick = () => {
+      this.#play(false);
+      this.editor.addInMiddle();
+    };
     $("video").onerror = () => {
       this.#play(false);
       $("hint").textContent = `This browser cannot play the file. The hit is at ${clock(this.hit.time)}.`;
     };
-    for (const verdict of ["right", "wrong"]) {
-      $(verdict).onclick = () => {
-        grid.mark(this.hit, verdict);
-        this.#step(1);
-      };
-    }
-    $("accept").onclick = () => {
-      if (this.editor.boxes.length) this.#save(this.editor.boxes);
+    const andNext = (action) => () => {
+      action();
       this.#step(1);
     };
-    $("reject").onclick = () => {
-      this.#save([]);
-      this.#step(1);
-    };
+    for (const verdict of ["right", "wrong"]) $(verdict).onclick = andNext(() => grid.mark(this.hit, verdict));
+    $("accept").onclick = andNext(() => (this.editor.boxes.length || this.hit.scores) && this.#save(this.editor.boxes));
+    $("reject").onclick = andNext(() => this.#save([]));
     $("crop").onclick = () => {
-      const crop = this.editor.chosen, { hit, example } = this;
-      // A box that was drawn just now was meant as a crop, not as the outline of an object.
-      if (hit && this.changed) this.#save(this.before);
-      $("viewer").close();
-      onExample(hit ? { key: hit.key, crop } : { example, crop });
+      if (this.cropping) {
+        $("viewer").close();
+        return onExample({ key: this.hit?.key, example: this.example, crop: this.editor.chosen });
+      }
+      this.cropping = true;
+      this.#play(false);
+      this.editor.show(this.editor.size, this.editor.chosen ? [this.editor.chosen] : []);
+      this.#refresh();
     };
   }
 
-  async #open(path, caption, boxes, scores) {
-    const opening = (this.opening = Symbol());
-    for (const button of $("tools").querySelectorAll("[data-for=hit]")) button.hidden = !this.hit;
-    $("play").hidden = (this.hit?.time ?? null) === null;
+  // Nothing can be drawn until this very picture is on the screen.
+  async #open(path, caption, drawn) {
+    const opening = (this.opening = Symbol()), picture = $("picture");
     $("caption").textContent = caption;
-    $("picture").src = `api/${path}/picture`;
-    this.changed = false;
+    picture.style.visibility = "hidden";
+    picture.src = `api/${path}/picture`;
     this.editor.show(null);
     if (!$("viewer").open) $("viewer").showModal();
     $("backdrop").focus();
-    this.#play(!$("play").hidden && !boxes);
     this.#refresh();
-    const { size } = await api("GET", path, undefined, { quiet: true });
+    this.#play(!$("play").hidden && !this.hit.boxes);
+    const [{ size }, { boxes, scores }] = await Promise.all([api("GET", path, undefined, { quiet: true }), drawn, picture.decode().catch(() => {})]);
     if (opening !== this.opening) return;
-    this.editor.show(size, boxes, scores);
+    picture.style.visibility = "";
+    if (this.hit) this.grid.change(this.hit, { boxes, scores });
+    this.editor.show(size, boxes ?? [], scores);
     this.#refresh();
   }
 
   showHit(hit) {
-    Object.assign(this, { hit, example: null, before: hit.scores ? null : (hit.boxes ?? null) });
+    Object.assign(this, { hit, example: null, cropping: false });
+    this.grid.inHand = hit;
+    const path = (this.boxesPath = `concepts/${this.grid.id}/boxes/${encodeURIComponent(hit.key)}`);
     const caption = (hit.path ?? `item ${hit.id}`) + (hit.time === null ? "" : ` at ${clock(hit.time)}`);
-    return this.#open(itemPath(hit.key), caption, hit.boxes, hit.scores);
+    // From the server, after any change of ours: another tab may have drawn here.
+    return this.#open(itemPath(hit.key), caption, inTurn(() => api("GET", path, undefined, { quiet: true })));
   }
 
   showExample(id, example) {
-    Object.assign(this, { hit: null, example });
-    return this.#open(`concepts/${id}/examples/${example.id}`, "Crop this example", example.crop ? [example.crop] : []);
+    Object.assign(this, { hit: null, example, cropping: true });
+    return this.#open(`concepts/${id}/examples/${example.id}`, "Crop this example", { boxes: example.crop && [example.crop] });
   }
 
   #refresh() {
-    const { hit } = this, count = this.editor.boxes.length;
+    const { hit, cropping, editor } = this;
+    for (const button of $("tools").querySelectorAll("[data-for=hit]")) button.hidden = cropping;
+    $("play").hidden = cropping || hit.time === null;
     for (const verdict of ["right", "wrong"]) $(verdict).ariaPressed = hit?.mark === verdict;
-    $("crop").firstChild.textContent = count ? "Search with box " : "Search with picture ";
-    $("accept").disabled = $("reject").disabled = !this.editor.size;
-    $("hint").textContent = !hit ? "Drag a box round the part to search with." : hit.scores ? `The detector drew these. Accept, fix or reject them. ${HOW}` : HOW;
+    $("crop").firstChild.textContent = !cropping ? "Crop to search " : editor.boxes.length ? "Search with this part " : "Search with all of it ";
+    $("crop").className = cropping ? "primary" : "";
+    for (const id of ["accept", "reject", "crop"]) $(id).disabled = !editor.size;
+    if (cropping) $("hint").textContent = "Drag a box round the part to search with.";
+    else $("hint").textContent = hit.scores ? `The detector drew these. Fix them if need be, then accept or reject. ${HOW}` : HOW;
   }
 
   #play(on) {
@@ -98,18 +110,22 @@ export class Viewer {
     else video.pause();
   }
 
+  // A person's own boxes are saved at once, and a detector's when they are accepted.
   #edited() {
-    this.changed = true;
-    if (!$("video").hidden) this.#play(false);
-    // Taking the last box away is no claim that the picture is empty: "None here" is.
-    if (this.hit) this.#save(this.editor.boxes.length ? this.editor.boxes : null);
+    const { boxes } = this.editor;
+    if (!this.cropping && !this.hit.scores) this.#save(boxes.length ? boxes : null);
     this.#refresh();
   }
 
   async #save(boxes) {
-    const { hit, grid } = this, path = `concepts/${grid.id}/boxes/${encodeURIComponent(hit.key)}`;
-    grid.change(hit, { boxes: boxes ?? undefined, scores: null, mark: boxes?.length ? "right" : hit.mark });
-    this.onConcept(await inTurn(() => api("PUT", path, { boxes }, { quiet: true })));
+    const { hit, grid, boxesPath } = this, before = { boxes: hit.boxes, scores: hit.scores, mark: hit.mark };
+    grid.change(hit, { boxes, scores: null, mark: !boxes ? hit.mark : boxes.length ? "right" : "wrong" });
+    try {
+      this.onConcept(await inTurn(() => api("PUT", boxesPath, { boxes }, { quiet: true })));
+    } catch (error) {
+      grid.change(hit, before);
+      throw error;
+    }
   }
 
   async #step(way) {

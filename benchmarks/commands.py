@@ -1,0 +1,58 @@
+"""The command line from a cold start, each beside the least that its job must load."""
+
+import subprocess
+import sys
+
+import brgpu
+from benchmarks.harness import Row
+from benchmarks.inputs import photos
+from brgpu.features.pretrained import MODELS
+
+_EMPTY_APP = """
+import typer
+app = typer.Typer(add_completion=False)
+app.command("a")(lambda: None)
+app.command("b")(lambda: None)
+app(["--help"])
+"""
+_TEXT_MODEL = f"""
+import torch
+from transformers import AutoTokenizer, SiglipTextModel
+AutoTokenizer.from_pretrained({MODELS["siglip"]!r}, local_files_only=True)
+SiglipTextModel.from_pretrained({MODELS["siglip"]!r}, local_files_only=True)
+"""
+
+
+def python(*args):
+    """Work that runs Python with these arguments."""
+    command = [sys.executable, *map(str, args)]
+    return lambda: subprocess.run(command, check=True, capture_output=True)
+
+
+def cold(device, work):
+    yield Row(
+        "`brgpu --help`",
+        python("-m", "brgpu", "--help"),
+        "an empty Typer app",
+        python("-c", _EMPTY_APP),
+    )
+    paths, bare = photos(work / "photos", 8), python("-c", "import torch")
+    brgpu.Index.build(paths, work / "index", device=device)
+    data = brgpu.Dataset(paths, [[[50, 50, 300, 300]]] * len(paths), [["thing"]] * len(paths))
+    brgpu.Detector.train(data, device=device).save(work / "model")
+    for job, args, name, peer in (
+        (
+            "search` by words",
+            ("search", work / "index", "a dog"),
+            "loading its text model",
+            python("-c", _TEXT_MODEL),
+        ),
+        ("detect`, one photo", ("detect", work / "model", paths[0]), "`import torch`", bare),
+        (
+            "index`, nothing new",
+            ("index", work / "photos", "--out", work / "index"),
+            "`import torch`",
+            bare,
+        ),
+    ):
+        yield Row(f"`brgpu {job}", python("-m", "brgpu", *args, "--device", device), name, peer)

@@ -1,0 +1,93 @@
+"""Input past a limit is refused quickly, in little memory; damaged input never gives a traceback."""
+
+import io
+import struct
+import sys
+import threading
+import zlib
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import brgpu
+from brgpu.images import decode
+from brgpu.images.load import in_background, load_image, longest_side
+from brgpu.images.video import sample_frames
+from tests.helpers import python, write_video
+
+CAPPED = """
+import re, resource, sys
+import brgpu
+from brgpu.images.load import load_image, longest_side
+
+open_dataset = brgpu.Dataset.open
+used = 1024 * int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1])
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+for path in sys.argv[1:]:
+    try:
+        (load_image if path.endswith(".png") else open_dataset)(path)
+    except brgpu.BrgpuError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+def test_refusals_fit_under_a_cap(tmp_path):
+    Image.new("L", (1, 1)).save(buffer := io.BytesIO(), "PNG")
+    header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + buffer.getvalue()[24:29]
+    files = {
+        "huge.png": buffer.getvalue()[:12]
+        + header
+        + struct.pack(">I", zlib.crc32(header))
+        + buffer.getvalue()[33:],
+        "deep.json": b"[" * 10**7,
+        "deep.yaml": b"a: " + b"[" * 3000,
+        "deep/a.xml": b"<a>" * 10**6,
+        "bomb/a.xml": b'<!DOCTYPE a [<!ENTITY x "y"><!ENTITY z "&x;&x;">]><annotation>&z;</annotation>',
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    lines = python(
+        "-c", CAPPED, *(tmp_path / name.partition("/")[0] for name in files)
+    ).splitlines()
+    for line, reason in zip(lines, ["megapixels", *["limit of 100"] * 3, "entities"], strict=True):
+        assert reason in line
+
+
+def test_huge_images_are_decoded_one_at_a_time(tmp_path, monkeypatch):
+    Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
+    meeting, to_rgb, met = threading.Barrier(2), decode.to_rgb, []
+
+    def waiting(image):
+        with suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait(0.5))
+        return to_rgb(image)
+
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    monkeypatch.setattr(decode, "to_rgb", waiting)
+    for huge, together in ((2000, 2), (1000, 0)):
+        monkeypatch.setattr(decode, "_HUGE", huge)
+        met.clear()
+        assert len(list(in_background(load_image, [tmp_path / "a.png"] * 2))) == 2
+        assert len(met) == together
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "gif", "mp4", "mkv"])
+@given(st.floats(0, 1), st.integers(0, 30), st.binary(max_size=4))
+def test_any_edit_gives_a_picture_or_a_clear_error(tmp_path_factory, suffix, place, length, insert):
+    path = tmp_path_factory.mktemp("edited") / f"a.{suffix}"
+    pixels = np.random.default_rng(0).integers(0, 255, (16, 16, 3), np.uint8)
+    film = suffix[0] == "m"
+    write_video(path, [pixels] * 3) if film else Image.fromarray(pixels).save(path)
+    at = int(place * len(content := path.read_bytes()))
+    path.write_bytes(content[:at] + insert + content[at + length :])
+    with suppress(brgpu.BrgpuError):
+        for source in [frame.image for frame in sample_frames(str(path))] if film else [path]:
+            assert load_image(source, longest_side(64)).pixels.shape[0] == 3
