@@ -6,7 +6,7 @@ The public names load on first use, so that importing brgpu costs nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "BrgpuError": "errors",

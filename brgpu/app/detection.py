@@ -18,7 +18,7 @@ Frame = Annotated[
     Option(help="upright or stored: where boxes are on photos that EXIF turns, if unclear."),
 ]
 Assignments = Annotated[
-    list[str] | None, Option("--set", help="NAME=VALUE, for any setting in docs/detecting.md.")
+    list[str] | None, Option("--set", help="NAME=VALUE, for any setting in docs/detecting.md or docs/svm-rankers.md.")
 ]
 
 

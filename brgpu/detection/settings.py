@@ -146,7 +146,7 @@ _NEURAL: dict[str, Any] = {
     "leaf": 0.42,
     "max_calls": 1500,
     "stop": 0.004,
-    "overlap": 0.5,
+    "overlap": 0.55,
     "width": 32,
     "threshold": 0.4,
 }

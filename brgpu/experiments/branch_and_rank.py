@@ -17,7 +17,7 @@ _PUBLISHED = {
     "10.5 15.9 41.5 33.8 13.4 8.4 14.5 23.2 32.1 26.5",
 }
 _PUBLISHED_CALLS = 120
-_FIXED = "C and each search's budget of calls are those of the presets in docs/detecting.md."
+_FIXED = "C and each search's budget of calls are those of the presets in docs/svm-rankers.md."
 
 
 def run(study: Study) -> None:

@@ -19,6 +19,9 @@ from brgpu.errors import BrgpuError
 from brgpu.kernels.runtime import scratch_bytes
 from brgpu.storage.bundle import Bundle
 
+# The share of the network's change to a vote that is taken. It learnt on votes that the dense pass
+# had been trained to get right, so it overrates them. Chosen on VOC 2007 val.
+_TRUST = 0.4
 _MOST_VOTES = 6000  # in one image: some 700 objects
 
 log = logging.getLogger("brgpu")
@@ -77,7 +80,9 @@ class NeuralRanking:
         scene, (slope, shift) = self.scene(maps), self.calibration
 
         def score(lanes: Tensor, sets: Tensor, leaf: Tensor) -> Tensor:
-            return (slope * scene.judge(lanes, sets, leaf).logits + shift).sigmoid()
+            verdict = scene.judge(lanes, sets, leaf)
+            share = torch.where(verdict.voted.any(1, keepdim=True), _TRUST, 1.0)
+            return (slope * verdict.prior.lerp(verdict.logits, share) + shift).sigmoid()
 
         def name(leaves: Leaves) -> tuple[Tensor, Tensor]:
             every = torch.ones_like(leaves.lanes, dtype=torch.bool)

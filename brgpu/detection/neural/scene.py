@@ -22,6 +22,7 @@ class Verdict:
     """On N sets."""
 
     logits: Tensor  #: (N, classes): that the set holds an object's box
+    prior: Tensor  #: (N, classes): the same, by the best vote in it alone
     boxes: Tensor  #: (N, 4): for a leaf, that box
     start: Tensor  #: (N, 4): the box that was looked at
     voted: Tensor  #: (N, K): which of its image's votes a set holds
@@ -101,4 +102,4 @@ class Scene:
         change, offsets = self.network.sets(
             self._cells(images, start), votes.hidden[images, witness] * seen, torch.cat(geometry, 1)
         )
-        return Verdict(prior + change, shift_boxes(start, offsets), start, voted)
+        return Verdict(prior + change, prior, shift_boxes(start, offsets), start, voted)

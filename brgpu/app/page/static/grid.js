@@ -128,7 +128,7 @@ export class Grid {
     if (hit.time !== null) frame.append(make("span", { className: "when" }, `▶ ${clock(hit.time)}`));
     const button = (verdict, className, sign) =>
       make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, tile.hit.mark === verdict ? null : verdict) }, sign);
-    const name = make("span", { className: "grow" }, hit.path?.split(/[\\/]/).slice(-2).join("/") ?? `item ${hit.id}`);
+    const name = make("span", { className: "grow" }, make("bdi", { dir: "ltr" }, hit.path ?? `item ${hit.id}`));
     const label = make("div", { className: "label" }, make("b"), name, button("right", "yes", "✓"), button("wrong", "no", "✕"));
     const tile = make("li", { tabIndex: -1, title: hit.path ?? "" }, frame, label);
     frame.onclick = () => this.onOpen(tile.hit);
@@ -162,7 +162,7 @@ export class Grid {
     if (!boxes?.length) return;
     tile.size ??= (await api("GET", itemPath(key), undefined, { quiet: true }).catch(() => ({}))).size;
     if (!tile.size || tile.drawn !== drawn) return;
-    const svg = shape("svg", { viewBox: `0 0 ${tile.size.join(" ")}`, preserveAspectRatio: "xMidYMid slice", class: scores ? "proposed" : "" });
+    const svg = shape("svg", { viewBox: `0 0 ${tile.size.join(" ")}`, class: scores ? "proposed" : "" });
     svg.append(...boxes.map(([x, y, x1, y1]) => shape("rect", { x, y, width: x1 - x, height: y1 - y })));
     tile.firstChild.append(svg);
   }

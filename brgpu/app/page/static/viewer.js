@@ -98,6 +98,7 @@ export class Viewer {
     $("crop").className = cropping ? "primary" : "";
     for (const id of ["accept", "reject", "crop"]) $(id).disabled = !editor.size;
     if (cropping) $("hint").textContent = "Drag a box round the part to search with.";
+    else if (!$("video").hidden) $("hint").textContent = "To draw boxes, show the frame that was found.";
     else $("hint").textContent = hit.scores ? `The detector drew these. Fix them if need be, then accept or reject. ${HOW}` : HOW;
   }
 
@@ -108,6 +109,7 @@ export class Viewer {
     $("play").firstChild.textContent = on ? "Show the frame " : "Play ";
     if (on) video.src = `api/${itemPath(this.hit.key)}/video#t=${this.hit.time}`;
     else video.pause();
+    if (this.hit) this.#refresh();
   }
 
   // A person's own boxes are saved at once, and a detector's when they are accepted.
