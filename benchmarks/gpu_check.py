@@ -38,6 +38,7 @@ def main():
     )
     parser.add_argument("--device", default="cuda", help="cpu rehearses it without a GPU")
     parser.add_argument("--out", type=Path, default="gpu-check.json")
+    parser.add_argument("--tune", action="store_true", help="try other warps and stages")
     options, report = parser.parse_args(), {}
     try:
         kind = choose_device(options.device).type
@@ -46,6 +47,8 @@ def main():
     if not find_spec("kornia"):
         sys.exit("kornia must be installed: the SIFT rows need it.")
     os.environ["BRGPU_BENCH_RANDOM"] = "1"
+    if options.tune:
+        os.environ |= {"BRGPU_AUTOTUNE": "1", "TRITON_PRINT_AUTOTUNING": "1"}
     for part in options.parts:
         with tempfile.TemporaryDirectory() as work:
             rows = Path(work, "rows.json")

@@ -18,9 +18,12 @@ _HOMES = {
     "Detector": "detection.detector",
     "DetectorDataModule": "detection.data",
     "DetectorModule": "detection.module",
+    "Evaluation": "detection.results",
     "Hit": "retrieval.hits",
     "Hits": "retrieval.hits",
     "Index": "retrieval.index",
+    "Report": "retrieval.ingest",
+    "Sense": "retrieval.senses",
     "chi2_kernel": "kernels.chi2",
 }
 __all__ = list(_HOMES)
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from brgpu.detection.detector import Detector as Detector
     from brgpu.detection.module import DetectorModule as DetectorModule
     from brgpu.detection.results import Detections as Detections
+    from brgpu.detection.results import Evaluation as Evaluation
     from brgpu.errors import BrgpuError as BrgpuError
     from brgpu.features.sift import DenseSIFT as DenseSIFT
     from brgpu.images.load import Crop as Crop
@@ -39,6 +43,8 @@ if TYPE_CHECKING:
     from brgpu.retrieval.hits import Hit as Hit
     from brgpu.retrieval.hits import Hits as Hits
     from brgpu.retrieval.index import Index as Index
+    from brgpu.retrieval.ingest import Report as Report
+    from brgpu.retrieval.senses import Sense as Sense
 
 
 def __getattr__(name: str) -> Any:

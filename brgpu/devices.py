@@ -1,6 +1,7 @@
 """The entry points' choice of device."""
 
 import logging
+import os
 import warnings
 from functools import cache
 
@@ -20,9 +21,11 @@ def _usual() -> str:
         warnings.simplefilter("always")
         try:
             if torch.cuda.is_available():
-                log.info("Using %s, through CUDA.", torch.cuda.get_device_name())
-                torch.ones(1, device="cuda").sum().item()
-                return "cuda"
+                rank = int(os.environ.get("LOCAL_RANK", -1))  # torchrun's: a card each
+                card = f"cuda:{rank % torch.cuda.device_count()}" if rank >= 0 else "cuda"
+                torch.ones(1, device=card).sum().item()
+                log.info("Using %s, through CUDA.", torch.cuda.get_device_name(card))
+                return card
             fault = str(complaints[0].message) if complaints else None
         except RuntimeError as error:
             fault = str(error)

@@ -23,6 +23,8 @@ tl: Any = language
 F = TypeVar("F", bound=Callable[..., Any])
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_TUNING = os.environ.get("BRGPU_AUTOTUNE") == "1"  # `make gpu-check ARGS=--tune` sets it
+LAUNCHES = [(1, 2), (2, 2), (4, 2), (4, 3), (8, 2), (8, 4)]  #: warps and stages
 _ONE_CALLER = threading.Lock()
 _LIBRARY = torch.library.Library("brgpu", "DEF")
 _NUMBA: dict[str, Any] = {
@@ -33,9 +35,30 @@ _NUMBA: dict[str, Any] = {
 }
 
 
+class _Tuned:
+    """A kernel that tries each of `LAUNCHES` in place of its own, and prints the best."""
+
+    def __init__(self, kernel: Any) -> None:
+        configs = [
+            triton.Config({}, num_warps=warps, num_stages=stages) for warps, stages in LAUNCHES
+        ]
+        self.kernel = triton.autotune(configs, [p.name for p in kernel.params if p.is_constexpr])(
+            kernel
+        )
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, num_warps: int = 0, num_stages: int = 0, **options: Any) -> Any:
+            return self.kernel[grid](*args, **options)
+
+        return launch
+
+
 def gpu_kernel(function: Callable[..., Any]) -> Any:
     """`triton.jit`, where there is a Triton."""
-    return triton.jit(function) if triton else function
+    if not triton:
+        return function
+    tuned = _TUNING and not INTERPRETING and function.__name__.endswith("_kernel")
+    return _Tuned(triton.jit(function)) if tuned else triton.jit(function)
 
 
 def cpu_function(function: Callable[..., Any]) -> Any:

@@ -47,4 +47,8 @@ def test_links_and_file_names_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
     for name in re.findall(r"`([a-z_/]+\.py)`", page.read_text()):
-        assert name == "kernels/__init__.py" or any((ROOT / "brgpu").glob(f"**/{name}")) or any(ROOT.glob(f"kernels/{name.removeprefix('kernels/')}"))
+        assert (
+            name == "kernels/__init__.py"
+            or any((ROOT / "brgpu").glob(f"**/{name}"))
+            or any(ROOT.glob(f"kernels/{name.removeprefix('kernels/')}"))
+        )

@@ -18,7 +18,10 @@ Frame = Annotated[
     Option(help="upright or stored: where boxes are on photos that EXIF turns, if unclear."),
 ]
 Assignments = Annotated[
-    list[str] | None, Option("--set", help="NAME=VALUE, for any setting in docs/detecting.md or docs/svm-rankers.md.")
+    list[str] | None,
+    Option(
+        "--set", help="NAME=VALUE, for any setting in docs/detecting.md or docs/svm-rankers.md."
+    ),
 ]
 
 
@@ -75,6 +78,8 @@ def train(
     background: Annotated[
         list[Path] | None, Option(help="Unlabelled photos, or an index of them.")
     ] = None,
+    val: Annotated[Path | None, Option(help="A dataset to calibrate the scores on.")] = None,
+    val_split: Annotated[str | None, Option(help="Its split; by default as for evaluate.")] = None,
     from_scratch: Annotated[
         bool, Option("--from-scratch", help="Do not start from the shipped ranker.")
     ] = False,
@@ -87,6 +92,7 @@ def train(
     device: DeviceName = None,
 ) -> None:
     """Train a detector on images with boxes."""
+    from brgpu.detection.settings import BACKGROUND
     from brgpu.storage.atomic import refuse_existing, require_writable
     from brgpu.storage.bundle import check_replaceable
 
@@ -108,7 +114,9 @@ def train(
     detector = brgpu.Detector.train(
         data,
         classes=data.classes if classes else None,
-        background=_pictures(background, lambda index: index.sample(200)),
+        background=_pictures(background, lambda index: index.sample(BACKGROUND)),
+        val=val,
+        val_split=val_split,
         device=device,
         **options,
     )

@@ -64,7 +64,10 @@ class Dataset:
         if mended:
             log.warning("Boxes %s.", "; ".join(f"{what}: {n}" for what, n in mended.items()))
         used = {name for entry in entries for name in entry.names}
-        self.classes = sorted(used) if classes is None else list(classes)
+        numbers = all(map(str.isdecimal, used))
+        self.classes = (
+            sorted(used, key=int if numbers else None) if classes is None else list(classes)
+        )
         self.category_ids: dict[str, int | str] = {}  #: COCO's, which an export keeps
         return self
 
@@ -105,7 +108,7 @@ class Dataset:
         ]
         if detector is None:
             return cls.from_entries(entries)
-        return cls.from_entries(entries, detector.classes, detector.category_ids)
+        return cls.from_entries(entries, detector.classes, detector.origin.get("category_ids"))
 
     def export(self, folder: PathLike, format: str = "coco", *, force: bool = False) -> None:
         """Write "coco", "voc" or "yolo" annotations, with copies of the images.

@@ -9,9 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostring
 
-from defusedxml import DefusedXmlException
-from defusedxml.ElementTree import iterparse
-
 from brgpu.datasets.entry import MAX_DEPTH, Entry, read_lines, to_upright
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import was_drawn
@@ -30,6 +27,9 @@ def _stem(path: Path) -> str:
 
 
 def _parse(path: Path) -> Element:
+    from defusedxml import DefusedXmlException
+    from defusedxml.ElementTree import iterparse
+
     depth = 0
     try:
         with path.open("rb") as file:

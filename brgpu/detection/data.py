@@ -4,6 +4,8 @@ import os
 import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,18 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from brgpu.datasets.contents import among, stamp
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.features import Features
+from brgpu.detection.settings import BACKGROUND
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import Source, expand, in_background, is_path, load_image, longest_side
+from brgpu.images.load import Source, expand, in_background, load_image, longest_side
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.cache import cache_folder
 
 _VALIDATION_NEGATIVES = 1000  # section 6.1
-_BACKGROUND = 200  # photos; more than this changed nothing
+_REMEMBERED = 200
 _MEMORY = 6 * 2**30  # of maps; the rest wait in a file until they are drawn
 
 
@@ -30,10 +34,6 @@ def with_few_negatives(data: Dataset, classes: Sequence[str], seed: int) -> Data
     others = [i for i, flag in enumerate(holds) if not flag]
     drawn = set(random.Random(seed).sample(others, min(len(others), _VALIDATION_NEGATIVES)))
     return data.subset(i for i, flag in enumerate(holds) if flag or i in drawn)
-
-
-def _identity(image: Any) -> object:
-    return (os.path.abspath(image), getattr(image, "time", None)) if is_path(image) else id(image)
 
 
 class DetectorDataModule(pl.LightningDataModule):
@@ -65,23 +65,32 @@ class DetectorDataModule(pl.LightningDataModule):
         if not self.data.classes:
             raise BrgpuError("The dataset has no boxes to train on.")
         self.val = None if val is None else Dataset.resolve(val, val_split, training=False)
-        taught = {_identity(image) for image in self.data.images}
-        self._background = [own for own in expand(background) if _identity(own[0]) not in taught]
+        self._background = list(expand(background))
         self.feed: Callable[[], Iterator[Any]] = lambda: iter(())  #: set by the module
 
     def background(self, seed: int) -> list[Source]:
-        """Some of the background photos. A bad file is an error only if it was named itself."""
-        drawn = random.Random(seed).sample(
-            self._background, min(_BACKGROUND, len(self._background))
-        )
-        sizes = in_background(lambda s: load_image(s, longest_side(32)), (s for s, _ in drawn))  # type: ignore[arg-type]
+        """Some background photos, less any labelled ones. Only a named file must be readable."""
+        drawn = random.Random(seed).sample(self._background, min(BACKGROUND, len(self._background)))
+        loaded = in_background(lambda s: load_image(s, longest_side(32)), (s for s, _ in drawn))  # type: ignore[arg-type]
         usable: list[Any] = []
-        for (source, in_folder), result in zip(drawn, sizes, strict=True):
+        for (source, in_folder), result in zip(drawn, loaded, strict=True):
             if not isinstance(result, ImageError):
                 usable.append(source)
-            elif not in_folder:
+            elif not in_folder and isinstance(source, str | Path):
                 raise result
-        return usable
+        labelled = [*self.data.images, *(self.val.images if self.val else ())] if usable else []
+        twins = compress(labelled, among(labelled, map(stamp, usable)))
+        known = among(usable, map(stamp, twins))
+        return [image for image, taught in zip(usable, known, strict=True) if not taught]
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What a detector remembers of its training set: COCO's ids, and a sample of the files."""
+        sample = self.data.images[:: -(-len(self.data) // _REMEMBERED)]
+        return {
+            "category_ids": self.data.category_ids,
+            "files": [*map(list, filter(None, map(stamp, sample)))],
+        }
 
     def background_maps(self, features: Features, seed: int) -> list[Tensor]:
         """The features of `background`."""

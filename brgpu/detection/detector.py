@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from brgpu.datasets.contents import among
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.features import Features
 from brgpu.detection.neural.ranking import NeuralRanking
@@ -42,10 +43,10 @@ class Detector:
         classes: Sequence[str],
         features: Features,
         ranking: Ranking | NeuralRanking,
-        category_ids: dict[str, int | str] | None = None,
+        origin: dict[str, Any] | None = None,
     ) -> None:
         self.classes, self.features, self.ranking = list(classes), features, ranking
-        self.category_ids = category_ids or {}  #: those of a COCO training set, for exports
+        self.origin = origin or {}  #: see `DetectorDataModule.origin`
 
     @property
     def settings(self) -> Settings:
@@ -65,7 +66,8 @@ class Detector:
         split: str | None = None,
         classes: Sequence[str] | None = None,
         background: Any = None,
-        val: Dataset | None = None,
+        val: Dataset | PathLike | None = None,
+        val_split: str | None = None,
         device: Device = None,
         **options: Any,
     ) -> "Detector":
@@ -75,7 +77,10 @@ class Detector:
         """
         from brgpu.detection.training import train
 
-        return train(data, split, classes, background, val, choose_device(device), options)
+        feed = {"split": split, "classes": classes, "background": background}
+        return train(
+            data, feed | {"val": val, "val_split": val_split}, choose_device(device), options
+        )
 
     def searching(self, **options: Any) -> "Detector":
         """The same detector with other search settings, such as `max_calls` or `stop`."""
@@ -87,13 +92,13 @@ class Detector:
             self.classes,
             self.features,
             replace(self.ranking, settings=self.settings.changed(**options)),
-            self.category_ids,
+            self.origin,
         )
 
     def bundle(self) -> Bundle:
         """All that it knows."""
         bundle = Bundle({"classes": self.classes, "settings": asdict(self.settings)})
-        bundle.settings["category_ids"] = self.category_ids
+        bundle.settings["origin"] = self.origin
         bundle.put("features", self.features.bundle())
         bundle.put("ranking", self.ranking.bundle())
         return bundle
@@ -105,12 +110,14 @@ class Detector:
         """The inverse of `bundle`."""
         settings = Settings(**bundle.settings["settings"])
         classes, features = bundle.settings["classes"], bundle.part("features")
-        ids = bundle.settings.get("category_ids")  # format version 1 has none
+        origin = bundle.settings.get("origin")  # format version 1 has none
         if settings.ranker == "neural":
             neural = NeuralRanking.from_bundle(bundle.part("ranking"), settings)
-            return cls(classes, Tokens.from_bundle(features, neural.box_limits.device), neural, ids)
+            return cls(
+                classes, Tokens.from_bundle(features, neural.box_limits.device), neural, origin
+            )
         ranking = Ranking.from_bundle(bundle.part("ranking"), settings, ranker, task_map)
-        return cls(classes, WordMaps.from_bundle(features), ranking, ids)
+        return cls(classes, WordMaps.from_bundle(features), ranking, origin)
 
     def save(self, path: PathLike) -> None:
         """Write one file, atomically. Only another detector is ever replaced."""
@@ -271,11 +278,19 @@ class Detector:
         """AP of each class that the dataset has a box of, with `metric` voc07, voc10 or coco."""
         check_metric(metric)
         data = Dataset.resolve(data, split, training=False)
-        return score_detections(self.detect_dataset(data), data, self.classes, metric)
+        found = self.detect_dataset(data)
+        if seen := sum(among(data.images, self.origin.get("files", ()))):
+            log.warning(
+                "It was trained on %d or more of these images, so its AP is too high.", seen
+            )
+        return score_detections(found, data, self.classes, metric)
 
 
 def _distinct(boxes: Tensor, labels: Tensor, overlap: float) -> Tensor:
-    """Greedy suppression among sorted boxes: single boxes overlap more than their sets need to."""
+    """Greedy suppression among sorted boxes: single boxes overlap more than their sets need to.
+
+    torchvision has it too, but importing that would add a second to every `brgpu detect`.
+    """
     clash = (iou(boxes.numpy(), boxes.numpy()) > overlap) & (labels[:, None] == labels).numpy()
     keep = torch.ones(len(boxes), dtype=torch.bool)
     flags = keep.numpy()

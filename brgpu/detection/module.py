@@ -135,12 +135,15 @@ class DetectorModule(pl.LightningModule):
         learner.final, data.feed = None, self._feed
         learner.start(data, self._ranks, self.device)
 
+    @property
+    def _epochs(self) -> int:
+        """The trainer's or, if it has only Lightning's default or no limit, the usual number."""
+        planned = self.trainer.max_epochs or 0
+        return planned if 0 < planned < 1000 else self.settings.rounds + 1
+
     def _feed(self) -> Iterator[tuple[Any, bool]]:
         """The round's batches, each with whether it is the last."""
-        planned = self.trainer.max_epochs or 0
-        batches = self._learner.batches(
-            self._ranks, planned if 0 < planned < 1000 else self.settings.rounds + 1
-        )
+        batches = self._learner.batches(self._ranks, self._epochs)
         return ((batch, after is None) for batch, after in pairwise(chain(batches, [None])))
 
     def transfer_batch_to_device(
@@ -156,8 +159,9 @@ class DetectorModule(pl.LightningModule):
             if batch[1] or step + 1 >= self.trainer.num_training_batches:  # it may set a limit
                 logged |= learner.end_round(self._ranks, optimisers)
                 learner.round += 1
-                if learner.round == self.trainer.max_epochs:  # before the last checkpoint
-                    learner.finish(self._given)
+                if learner.round >= self._epochs and self.settings.ranker == "neural":
+                    learner.finish(self._given)  # before the last checkpoint
+                    self.trainer.should_stop = True
         self.log_dict(logged, prog_bar=True, batch_size=1)
 
     def on_train_end(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Any
 
 from brgpu.detection.partition import SCHEMES, Partition, make_partition
@@ -10,6 +11,9 @@ from brgpu.errors import BrgpuError
 
 #: The settings that a trained detector can still change.
 SEARCH_SETTINGS = ("max_calls", "stop", "overlap", "penalty", "width", "threshold")
+
+#: The most unlabelled photos that training takes.
+BACKGROUND = 200
 
 _CHOICES = {
     "features": ("dinov2", "sift"),
@@ -21,7 +25,7 @@ _CHOICES = {
 _SURE = 0.1  # the neural ranker's score from which a set is split beyond the usual budget
 _SVM_ONLY = set(
     "words root_sift normalisation context geometry planes sharpness tasks task_map c negative_c "
-    "images_per_round class_images_per_round positives refine paper_protocol".split()
+    "rounds images_per_round class_images_per_round positives refine paper_protocol".split()
 )
 _POSITIVE = (
     "words planes sharpness leaf min_size tasks c negative_c images_per_round positives width "
@@ -75,6 +79,11 @@ class Settings:
     threshold: float = 0.5
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            if field.type in (int, float) and not isinstance(getattr(self, field.name), Real):
+                raise BrgpuError(
+                    f"{field.name} must be a number, not {getattr(self, field.name)!r}."
+                )
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(c for c in choices if c != "custom")
@@ -111,16 +120,15 @@ class Settings:
     @classmethod
     def choose(cls, options: dict[str, Any], *, paper: bool = False) -> "Settings":
         """`options` over their ranker's preset. That is neural, unless they call for an SVM."""
-        if (
-            options.get("ranker") == "neural"
-            and (idle := options.keys() & _SVM_ONLY)
-            and options.keys() != vars(cls()).keys()
-        ):
-            raise BrgpuError(f"{min(idle)} is a setting of the SVM rankers, not of the neural one.")
         svm = paper or options.get("features") == "sift" or options.keys() & _SVM_ONLY
-        return cls.preset(
-            options.get("ranker", "anchor" if svm else "neural"), paper=paper
-        ).changed(**options)
+        preset = cls.preset(options.get("ranker", "anchor" if svm else "neural"), paper=paper)
+        chosen = preset.changed(**options)
+        for name in options.keys() - chosen.in_use().keys():
+            if options[name] != getattr(preset, name):
+                raise BrgpuError(
+                    f"{name} has no effect on the {chosen.ranker} ranker with {chosen.features} features."
+                )
+        return chosen
 
     def in_use(self) -> dict[str, Any]:
         """The fields that bear on its features and ranker."""

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -77,22 +77,16 @@ def _fit(module: DetectorModule, feed: DetectorDataModule, device: torch.device)
 
 
 def train(
-    data: Dataset | PathLike,
-    split: str | None,
-    classes: Sequence[str] | None,
-    background: Any,
-    val: Dataset | None,
-    device: torch.device,
-    options: dict[str, Any],
+    data: Dataset | PathLike, feeding: dict[str, Any], device: torch.device, options: dict[str, Any]
 ) -> Detector:
-    """Train on one device, leaving no logs or checkpoints."""
+    """Train on one device, leaving no logs or checkpoints. `feeding` is for the data module."""
     grid = [{"c": c} for c in options["c"]] if isinstance(options.get("c"), list | tuple) else [{}]
-    if not grid or (len(grid) > 1 and val is None):
+    if not grid or (len(grid) > 1 and feeding["val"] is None):
         raise BrgpuError(
             "To choose among several values of c, give them and a validation set as val=."
         )
     first = DetectorModule(**options | grid[0])
-    feed = DetectorDataModule(data, split=split, classes=classes, background=background, val=val)
+    feed = DetectorDataModule(data, **feeding)
     detector = _fit(first, feed, device)
     if (held_out := feed.val) is None or len(grid) == 1:
         return detector

@@ -47,25 +47,34 @@ def shrinking(work: Callable[[list[T]], Iterable[U]], items: Sequence[T], size: 
     return results
 
 
-def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device) -> list[Tensor]:
-    """Run `extract` on photos of mixed sizes, in batches of one size."""
-
-    def work(batch: list[int]) -> Tensor:
-        pixels = [photos[i].pixels for i in batch]
-        # From pinned memory the copy does not hold up the host, which goes on decoding.
-        out = torch.empty(
-            len(batch), *pixels[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda"
+def by_shape(
+    work: Callable[[list[Tensor]], Iterable[U]],
+    tensors: Sequence[Tensor],
+    cost: int,
+    device: torch.device,
+) -> list[U]:
+    """`work` on batches of one shape, given the bytes of scratch that it needs for each number."""
+    groups, results = defaultdict(list), {}
+    for i, tensor in enumerate(tensors):
+        groups[tensor.shape].append(i)
+    for shape, members in groups.items():
+        size = max(1, scratch_bytes(device) // (cost * shape.numel()))
+        results |= dict(
+            zip(members, shrinking(work, [tensors[i] for i in members], size), strict=True)
         )
-        return extract(torch.stack(pixels, out=out).to(device, non_blocking=True))
+    return [results[i] for i in range(len(tensors))]
 
-    by_shape = defaultdict(list)
-    for i, photo in enumerate(photos):
-        by_shape[photo.pixels.shape].append(i)
-    results: dict[int, Tensor] = {}
-    for shape, members in by_shape.items():
-        size = max(1, scratch_bytes(device) // (16 * shape.numel()))
-        results.update(zip(members, shrinking(work, members, size), strict=True))
-    return [results[i] for i in range(len(photos))]
+
+def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device) -> list[Tensor]:
+    """Run `extract` on photos of mixed sizes."""
+
+    def work(batch: list[Tensor]) -> Tensor:
+        # From pinned memory the copy does not hold up the host, which goes on decoding.
+        pinned = device.type == "cuda"
+        out = torch.empty(len(batch), *batch[0].shape, dtype=torch.uint8, pin_memory=pinned)
+        return extract(torch.stack(batch, out=out).to(device, non_blocking=True))
+
+    return by_shape(work, [photo.pixels for photo in photos], 16, device)
 
 
 def extract_stream(

@@ -57,6 +57,8 @@ def fetch(model: str, revision: str | None = None, advice: str = "") -> Path:
                 f"{model} lacks its config, preprocessing, tokeniser or safetensors weights."
             )
         return Path(model).resolve()
+    if os.path.isabs(model):
+        raise BrgpuError(f"There is no model folder {model}; put it, or a link to it, there.")
     import huggingface_hub as hub
 
     try:

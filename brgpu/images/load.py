@@ -1,5 +1,6 @@
 """The one loader: files, PIL images, arrays and tensors to upright RGB tensors."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -47,6 +48,10 @@ class Crop:
 
     image: Source
     box: Sequence[float]
+
+    def __post_init__(self) -> None:
+        if len(self.box) != 4 or not all(math.isfinite(value) for value in self.box):
+            raise BrgpuError(f"A crop is four numbers, x0, y0, x1 and y1, not {self.box}.")
 
 
 @dataclass(frozen=True)

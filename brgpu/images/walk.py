@@ -21,7 +21,8 @@ IMAGE_SUFFIXES = RAW_SUFFIXES | frozenset(
     ".pgm .png .pnm .ppm .psd .tga .tif .tiff .webp".split()
 )
 VIDEO_SUFFIXES = frozenset(
-    ".3gp .avi .dv .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .webm .wmv".split()
+    ".3g2 .3gp .asf .avi .dv .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .vob "
+    ".webm .wmv".split()
 )
 #: A folder that holds a file of this name is passed over. Exported copies get one.
 IGNORE_MARK = ".brgpu-ignore"
@@ -53,7 +54,7 @@ def _is_media(path: str, video: bool) -> bool:
         return video
     with open(path, "rb") as file:
         start = file.read(12)
-    return start.startswith(_SIGNATURES) or start[8:] == b"WEBP"
+    return start.startswith(_SIGNATURES) or start[8:] in (b"WEBP", b"avif", b"heic")
 
 
 def walk(

@@ -111,7 +111,9 @@ class Catalogue:
     def _records(self, condition: str, *values: object) -> Iterator[Record]:
         return (
             Record(_sound(first, int), _sound(count, int), _sound(path, bytes), *rest)
-            for first, count, path, *rest in self._db.execute(f"SELECT * FROM files WHERE {condition}", values)
+            for first, count, path, *rest in self._db.execute(
+                f"SELECT * FROM files WHERE {condition}", values
+            )
         )
 
     def _rows(self, condition: str, *values: object) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import suppress
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
@@ -72,28 +73,34 @@ def item_id(example: Any, snapshot: Snapshot) -> int | None:
 
 
 def example_vectors(examples: Any, snapshot: Snapshot, encoder: Encoder | None) -> Tensor:
-    """(n, D) float32: the items among `examples`, then the vectors, then the other images."""
-    dim, ids, given, images = snapshot.store.vectors.dim, [], [], []
-    for example in _listed(examples, dim):
-        if (number := item_id(example, snapshot)) is not None:
-            ids.append(number)
-        elif isinstance(example, Tensor | np.ndarray) and example.ndim == 1:
-            if len(example) != dim:
-                raise BrgpuError(f"The index holds {dim}-D vectors, not {len(example)}-D ones.")
-            given += [block.to(snapshot.device) for block in float_blocks(as_matrix(example[None]))]
-        else:
-            images.append(example)
-    if images:
-        if encoder is None:
-            raise BrgpuError(
-                "An index of bare vectors cannot encode images; give item ids or vectors."
-            )
-        given.append(_image_vectors(images, snapshot, encoder))
-    return torch.cat([snapshot.store.vectors.read(snapshot.checked(ids)), *given])
+    """(n, D) float32, in the order given. A folder stands for its images."""
+    dim = snapshot.store.vectors.dim
+
+    def kind(example: Any) -> str:
+        if item_id(example, snapshot) is not None:
+            return "item"
+        return (
+            "vector" if isinstance(example, Tensor | np.ndarray) and example.ndim == 1 else "image"
+        )
+
+    parts = [torch.empty(0, dim, device=snapshot.device)]
+    for name, own in groupby(_listed(examples, dim), kind):
+        if name == "item":
+            ids = [number for e in own if (number := item_id(e, snapshot)) is not None]
+            parts.append(snapshot.store.vectors.read(snapshot.checked(ids)))
+        elif name == "image":
+            parts.append(_image_vectors(list(own), snapshot, encoder))
+        for vector in own if name == "vector" else ():
+            if len(vector) != dim:
+                raise BrgpuError(f"The index holds {dim}-D vectors, not {len(vector)}-D ones.")
+            parts += [block.to(snapshot.device) for block in float_blocks(as_matrix(vector[None]))]
+    return torch.cat(parts)
 
 
-def _image_vectors(images: list[Any], snapshot: Snapshot, encoder: Encoder) -> Tensor:
+def _image_vectors(images: list[Any], snapshot: Snapshot, encoder: Encoder | None) -> Tensor:
     """A file's vector comes from the index, else from the cache, else from the encoder."""
+    if encoder is None:
+        raise BrgpuError("An index of bare vectors cannot encode images; give item ids or vectors.")
     cache, fresh = Cache("examples", encoder.identity), []
     vectors: list[Tensor | None] = []
     for source, in_folder in expand(images):

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -26,7 +26,7 @@ from brgpu.retrieval.ingest import Report
 from brgpu.retrieval.instance import ENOUGH_INLIERS, Verifier
 from brgpu.retrieval.matrices import as_matrix, float_blocks
 from brgpu.retrieval.ranking import rank
-from brgpu.retrieval.senses import find_senses
+from brgpu.retrieval.senses import Sense, find_senses
 from brgpu.retrieval.snapshot import Snapshot
 from brgpu.storage.atomic import PathLike
 
@@ -34,14 +34,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _BARE_DUPLICATES = 0.98  # the cosine at which an index of bare vectors folds
-
-
-@dataclass
-class Sense:
-    """One meaning of a query: its concept, and its best hits to tell it by."""
-
-    concept: Concept
-    hits: Hits
 
 
 def _unhurried(
@@ -338,8 +330,9 @@ class Index:
         among = snapshot.filtered(folder, media, colour, rows)
         return rank(snapshot, weights, bias, k, among=among, exact=exact, fold=cosine, after=after)
 
-    def suggest(self, concept: Concept, k: int = 10, **filters: Any) -> Hits:
+    def suggest(self, concept: Concept | str, k: int = 10, **filters: Any) -> Hits:
         """The unmarked items whose marks would teach the concept most."""
+        concept = self.learn(concept) if isinstance(concept, str) else concept
         known = torch.cat([concept.positives, concept.negatives]).to(self.device)
         hits = self.search(concept, len(known) + learning.CANDIDATES * k, **filters)
         x = self.vectors(hits)

@@ -31,4 +31,5 @@ def prune_hidden(writer: Writer, roots: Collection[str]) -> int:
             new.append(column.verified().read(rows[rows < len(column)]))
     source.renumber(doomed, kept.cumsum(0).sub(1).numpy())
     writer.commit()
+    writer.previews.clear()
     return int((~kept).sum())

@@ -1,5 +1,7 @@
 """Word senses (VISOR section 7): clusters among a concept's examples or best hits."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,10 +9,20 @@ from torch import Tensor
 from brgpu.encoding.kmeans import kmeans
 from brgpu.encoding.pca import PCA
 from brgpu.kernels.pq_assign import pq_assign
+from brgpu.retrieval.concept import Concept
+from brgpu.retrieval.hits import Hits
 
 _RESTARTS, _MOST, _DIMS = 8, 5, 16
 _DISTINCT = 0.2  # the silhouette below which there is only one sense
 _SMALLEST = 3  # fewer pictures than this are strays, not a sense
+
+
+@dataclass
+class Sense:
+    """One meaning of a query: its concept, and its best hits to tell it by."""
+
+    concept: Concept
+    hits: Hits
 
 
 def _silhouette(distances: Tensor, labels: Tensor) -> float:

@@ -17,6 +17,7 @@ from brgpu.retrieval.catalogue import Catalogue
 from brgpu.retrieval.shards import Column
 from brgpu.retrieval.vectors import Bits, Vectors
 from brgpu.storage.atomic import replacing
+from brgpu.storage.cache import Cache
 
 ENCODER = "encoder.safetensors"
 
@@ -86,6 +87,11 @@ class Store:
             )
             for stage in ("coarse", "fine")
         )
+
+    @property
+    def previews(self) -> Cache:
+        """Small pictures of its items. Pruning clears them."""
+        return Cache("previews", self.meta["id"])
 
     def __len__(self) -> int:
         return len(self.vectors.column)

@@ -3,11 +3,10 @@
 import hashlib
 import os
 import random
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-
-from platformdirs import user_cache_dir
 
 from brgpu.errors import BrgpuError, number_from_environment
 from brgpu.storage.atomic import PathLike
@@ -21,7 +20,11 @@ def file_digest(path: PathLike) -> str:
 
 
 def _root() -> Path:
-    return Path(os.environ.get("BRGPU_CACHE") or user_cache_dir("brgpu"))
+    if named := os.environ.get("BRGPU_CACHE"):
+        return Path(named)
+    from platformdirs import user_cache_dir
+
+    return Path(user_cache_dir("brgpu"))
 
 
 def cache_folder() -> Path | None:
@@ -45,10 +48,7 @@ class Cache:
 
     def __init__(self, *key: object) -> None:
         self._limit = 1e9 * number_from_environment("BRGPU_CACHE_GB", 20)
-        self.folder = (
-            Path(os.environ.get("BRGPU_CACHE") or user_cache_dir("brgpu"))
-            / Bundle({"key": key}).fingerprint()[:32]
-        )
+        self.folder = _root() / Bundle({"key": key}).fingerprint()[:32]
 
     def get(self, name: str) -> Bundle | None:
         """The entry, or None if it is absent or damaged."""
@@ -60,11 +60,16 @@ class Cache:
     def put(self, name: str, entry: Bundle) -> None:
         """Store an entry. A full or read-only disk only costs time later."""
         with suppress(OSError, BrgpuError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # entries show private photos
             (self.folder / name).unlink(missing_ok=True)
             entry.save(self.folder / name, "cache entry", durable=False)
             size, limit = (self.folder / name).stat().st_size, self._limit
             if random.SystemRandom().random() * limit < 20 * size:  # some 20 times a cacheful
                 _trim(self.folder.parent, limit)
+
+    def clear(self) -> None:
+        """Delete every entry."""
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def get_or_make(self, name: str, make: Callable[[], Bundle]) -> Bundle:
         """The entry, made and stored first if need be."""

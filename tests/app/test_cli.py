@@ -183,3 +183,9 @@ def test_the_demo(run, tmp_path):
     assert int(lines[1].split(": ")[1].split()[0]) >= 8
     assert float(lines[3].split(": ")[1][:4]) > 0.8
     assert sorted(path.name for path in tmp_path.iterdir()) == ["detect.jpg", "search.jpg"]
+
+
+def test_the_core_loads_on_a_lean_machine():
+    absent = "kornia faiss av fastapi pillow_heif defusedxml platformdirs skimage httpx"
+    script = f"import sys, brgpu; sys.modules.update(dict.fromkeys({absent.split()}))\n"
+    assert python("-c", script + "print(brgpu.Index, brgpu.DetectorModule, brgpu.Dataset)")

@@ -200,3 +200,22 @@ def test_small_and_many_objects_widen_the_search(train, scenes):
     settings, usual = train(data, rounds=0).settings, Settings()
     assert (settings.min_size, settings.max_calls) == (14, 9 * usual.max_calls)
     assert train(data, rounds=0, max_calls=40).settings.max_calls == 40
+
+
+def test_labelled_photos_are_no_background_and_no_fair_test(
+    detector, scenes, unseen, tmp_path, caplog
+):
+    copy = shutil.copy(scenes.images[0], tmp_path)
+    others = [copy, unseen.images[0], unseen.images[1], brgpu.Hit(0, str(tmp_path / "gone.jpg"), 0)]
+    feed = brgpu.DetectorDataModule(scenes, val=unseen.subset([0]), background=others)
+    assert feed.background(0) == [unseen.images[1]]
+    detector.evaluate(unseen.subset([0]))
+    assert not caplog.text
+    detector.evaluate(scenes.subset([0, 1]))
+    assert "trained on 2 or more" in caplog.text
+
+
+def test_an_option_that_would_do_nothing_is_refused():
+    for options in ({"features": "sift", "steps": 5}, {"ranker": "neural", "c": 9}, {"steps": "5"}):
+        with pytest.raises(brgpu.BrgpuError, match=r"no effect|must be a number"):
+            brgpu.DetectorModule(**options)

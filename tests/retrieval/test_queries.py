@@ -234,3 +234,8 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
     assert [
         line.split(",")[0] for line in (tmp_path / "hits.csv").read_text().splitlines()[1:]
     ] == ["'=a", "'+b", "'-c", "'@d"]
+
+
+def test_vectors_come_in_the_order_given(index, unseen):
+    examples = [unseen.images[0], 3, torch.ones(300), unseen.images[1], 1]
+    assert torch.equal(index.vectors(examples), torch.cat([index.vectors([e]) for e in examples]))

@@ -27,6 +27,7 @@ from brgpu.features.colours import COLOURS
 from brgpu.images.load import image_size, load_image, longest_side
 from brgpu.images.walk import is_video
 from brgpu.retrieval.examples import check_text
+from brgpu.storage.cache import Cache
 
 _STATIC = Path(__file__).with_name("static")
 _SIDES = {"thumbnail": 360, "picture": 1800}
@@ -42,12 +43,10 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value), status, {"Cache-Control": "no-store"}, "application/json")
 
 
-def _jpeg(image: Any, side: str) -> Response:
+def _jpeg(image: Any, side: str, cache: Cache | None = None) -> Response:
     """An item's address names its content, so a browser may keep it; an example's does not."""
-    headers = {
-        "Cache-Control": "private, max-age=86400" if isinstance(image, brgpu.Hit) else "no-store"
-    }
-    return Response(preview(image, _SIDES[side]), media_type="image/jpeg", headers=headers)
+    headers = {"Cache-Control": "private, max-age=86400" if cache else "no-store"}
+    return Response(preview(image, _SIDES[side], cache), media_type="image/jpeg", headers=headers)
 
 
 async def _filters(
@@ -101,7 +100,7 @@ def _add_items(app: FastAPI, desk: Desk, sources: list[str]) -> None:
 
     @app.get("/api/items/{key}/{side}")
     def show_item(key: str, side: Side) -> Response:
-        return _jpeg(desk.item(key), side)
+        return _jpeg(desk.item(key), side, index.snapshot().store.previews)
 
 
 def _add_evidence(app: FastAPI, desk: Desk, described: Any) -> None:

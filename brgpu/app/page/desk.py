@@ -22,18 +22,18 @@ from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache
 
 
-def preview(image: Source, side: int) -> bytes:
-    """An upright JPEG of any picture. Those of files are cached."""
+def preview(image: Source, side: int, cache: Cache | None = None) -> bytes:
+    """An upright JPEG of any picture. A `cache` keeps those of files."""
 
     def make() -> Bundle:
         picture = load_image(image, longest_side(side)).to_pil()
         picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
         return Bundle({}, {"jpeg": torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)})
 
-    if is_path(image):
+    if cache and is_path(image):
         facts = os.stat(image)
         stamp = [os.fspath(image), facts.st_size, facts.st_mtime_ns, getattr(image, "time", None)]
-        entry = Cache("previews", side).get_or_make(Bundle({"of": stamp}).fingerprint(), make)
+        entry = cache.get_or_make(Bundle({"of": stamp, "side": side}).fingerprint(), make)
     else:
         entry = make()
     return entry.tensors["jpeg"].numpy().tobytes()

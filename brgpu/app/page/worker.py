@@ -12,12 +12,11 @@ from typing import Any
 import brgpu
 from brgpu.app.page.desk import Desk
 from brgpu.app.page.notes import Topic
+from brgpu.detection.settings import BACKGROUND
 from brgpu.errors import BrgpuError
 from brgpu.images.load import longest_side
 from brgpu.progress import progress, watching
 from brgpu.storage.cache import file_digest
-
-BACKGROUND = 200  #: items of the index that a detector learns to pass over
 
 
 def _fetch(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
@@ -37,7 +36,7 @@ def _fetch(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
 def _train(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
     data = desk.dataset(topic, checked=True)
     known = {*topic.marks, *desk.notes.boxes(topic.id, checked=True)}
-    others = [h for h in desk.index.sample(BACKGROUND) if h.key not in known and os.path.exists(h)]
+    others = [h for h in desk.index.sample(BACKGROUND) if h.key not in known]
     detector = brgpu.Detector.train(
         data, background=others, device=desk.index.device, **order["options"]
     )

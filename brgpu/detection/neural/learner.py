@@ -48,7 +48,7 @@ class NeuralLearner(Learner):
             network.load_state_dict(starter.part("network").tensors, strict=False)
         limits = box_limits(settings.min_size, torch.cat(data.data.boxes)).to(device)
         ranking = NeuralRanking(settings, network.to(device), limits, limits.new_tensor([1, 0]))
-        self.detector = Detector(data.data.classes, features, ranking, data.data.category_ids)
+        self.detector = Detector(data.data.classes, features, ranking, data.origin)
 
     @property
     def _ranking(self) -> NeuralRanking:
@@ -151,7 +151,7 @@ class NeuralLearner(Learner):
         ranking, data = self._ranking, self._data.val or self._data.data.subset(self._held_out)
         ranking = NeuralRanking.from_bundle(ranking.bundle(), self.settings)
         self.final = detector = Detector(
-            self.detector.classes, self.detector.features, ranking, self.detector.category_ids
+            self.detector.classes, self.detector.features, ranking, self.detector.origin
         )
         if sum(data.counts().get(name, 0) for name in detector.classes) >= _LEAST_HELD_OUT:
             found = detector.detect_dataset(data)

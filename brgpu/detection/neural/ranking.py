@@ -1,6 +1,7 @@
 """The trained neural ranker, as a detector uses it."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from brgpu.detection.search import Leaves, Survey
 from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
 from brgpu.errors import BrgpuError
+from brgpu.features.batches import by_shape
 from brgpu.kernels.runtime import scratch_bytes
 from brgpu.storage.bundle import Bundle
 
@@ -50,27 +52,34 @@ class NeuralRanking:
 
     @torch.no_grad()
     def scene(self, maps: list[Tensor]) -> Scene:
-        """Run the dense pass on each (D, H, W) map, alone: no image depends on its batch."""
+        """Run the dense pass on (D, H, W) maps, unpadded, so that none depends on its batch."""
         sizes = Tokens.step * self.box_limits.new_tensor([m.shape[:0:-1] for m in maps])
         rows, columns = (max(m.shape[axis] for m in maps) for axis in (1, 2))
-        pooled, votes = [], []
-        for tokens, size in zip(maps, sizes, strict=True):
-            dense = self.network.dense(tokens.permute(1, 2, 0).contiguous()[None])
-            margins = 0, 0, 0, columns - tokens.shape[2], 0, rows - tokens.shape[1]
-            pooled.append(F.pad(dense.pooled, margins))
-            votes.append(vars(gather_evidence(dense, size, _MOST_VOTES)))
-            if (dense.logits > -1).sum() > _MOST_VOTES:
+
+        def work(batch: list[Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+            dense = self.network.dense(torch.stack([m.permute(1, 2, 0) for m in batch]))
+            height, width = batch[0].shape[1:]
+            found = gather_evidence(
+                dense, Tokens.step * sizes.new_tensor([width, height]), _MOST_VOTES
+            )
+            if (dense.logits > -1).sum((1, 2)).max() > _MOST_VOTES:
                 log.warning("An image is too crowded to find all its objects; cut it into parts.")
+            for i, own in enumerate(
+                F.pad(dense.pooled, (0, 0, 0, columns - width, 0, rows - height))
+            ):
+                yield own, {name: values[i] for name, values in vars(found).items()}
+
+        pooled, votes = zip(*by_shape(work, maps, 40, sizes.device), strict=True)
         evidence = {
             name: pad_sequence(
-                [own[name][0] for own in votes], True, -torch.inf if name == "logits" else 0
+                [own[name] for own in votes], True, -torch.inf if name == "logits" else 0
             )
             for name in votes[0]
         }
         return Scene(
             self.network,
             self.settings.partition,
-            torch.cat(pooled),
+            torch.stack(pooled),
             Evidence(**evidence),
             self.spaces(sizes),
         )

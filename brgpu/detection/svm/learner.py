@@ -74,7 +74,7 @@ class SvmLearner(Learner):
             ]
             limits, edges = (torch.stack(part).to(device) for part in zip(*measured, strict=True))
             ranking = Ranking(settings, limits, edges, {}, {}, *self._own)
-            self.detector = Detector(classes, features, ranking, data.data.category_ids)
+            self.detector = Detector(classes, features, ranking, data.origin)
 
     def batches(self, ranks: Ranks, epochs: int) -> Iterator[MiningBatch]:
         return self._rounds.batches(self.round, ranks)
