@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, gpu_kernel, host_empty, tl
-from brgpu.kernels.simd import LANES, load, store, where_less
+from brgpu.kernels.simd import LANES, extreme, load, store, where_less
 
 # Inputs are scaled so that z's largest sum is _TOP, and raised to at least 1 / _EMPTY. A product of
 # four sums of reciprocals then stays within float32, and an empty bin adds 2^-54 of the largest.
@@ -29,25 +29,26 @@ _ROWS = 512  # rows of x that share one block
 @cpu_kernel
 def _list_bins(x: Any, scale: float, places: Any, inverses: Any, counts: Any) -> None:
     """Per block of bins and row: the occupied bins' offsets and reciprocals, padded to fours."""
+    every = np.arange(0, _BINS * LANES, LANES).astype(np.int32)
     for n in numba.prange(len(x)):
         for block in range(len(counts)):
-            place, inverse, count = places[block, n], inverses[block, n], 0
-            row = x[n, block * _BINS : (block + 1) * _BINS]
-            for k in range(len(row)):  # in vectors, which is all that a full block needs
-                place[k], inverse[k] = k * LANES, row[k]
-                count += row[k] > 0
-            if count < len(row):
-                count = 0
-                for k in range(len(row)):
-                    place[count], inverse[count] = k * LANES, row[k]
-                    count += row[k] > 0
-            while count % 4:
-                place[count], inverse[count] = 0, 0
-                count += 1
-            for k in range(count):
-                inverse[k] = min(
-                    np.float32(1) / (inverse[k] * np.float32(scale)), np.float32(_EMPTY)
-                )
+            at, first = (block * places.shape[1] + np.int64(n)) * places.shape[2], block * _BINS
+            count, start = min(_BINS, x.shape[1] - first), np.int64(n) * x.shape[1] + first
+            if count == _BINS and extreme(load(x, start, _BINS), False) > 0:
+                store(places, at, load(every, 0, _BINS))
+                values = load(x, start, _BINS)
+            else:
+                length, count = count, 0
+                for k in range(length):
+                    places[block, n, count] = k * LANES
+                    inverses[block, n, count] = x[n, first + k]
+                    count += x[n, first + k] > 0
+                while count % 4:
+                    places[block, n, count], inverses[block, n, count] = 0, 0
+                    count += 1
+                values = load(inverses, at, _BINS)
+            values = values * scale
+            store(inverses, at, 1 / where_less(1 / _EMPTY, values, values, 1 / _EMPTY))
             counts[block, n] = count
 
 

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 import torch
-from PIL import Image, ImageColor, ImageDraw
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from brgpu.images.load import Source, load_image, longest_side
@@ -27,10 +27,12 @@ def draw_boxes(
     picture = photo.to_pil()
     draw, unit = ImageDraw.Draw(picture), max(1, max(picture.size) / 500)
     scaled = boxes.cpu() * (torch.tensor(picture.size) / torch.tensor(photo.size)).tile(2)
-    for i, (x0, y0, x1, y1) in reversed(list(enumerate(scaled.tolist()))):
-        name = one_line(labels[i])
-        colour = ImageColor.getrgb(f"hsl({zlib.crc32(name.encode()) % 360}, 95%, 65%)")
-        draw.rectangle((x0, y0, x1, y1), outline=colour, width=round(2.5 * unit))
+    names, rows = [one_line(label) for label in labels], list(enumerate(scaled.tolist()))[::-1]
+    colours = [f"hsl({zlib.crc32(name.encode()) % 360}, 95%, 65%)" for name in names]
+    for i, box in rows:
+        draw.rectangle(box, outline=colours[i], width=round(2.5 * unit))
+    for i, (x0, y0, _, _) in rows:  # after the lines, so that none crosses a label
+        name, colour = names[i], colours[i]
         text = name if scores is None else f"{name} {scores[i]:.2f}"
         if text:
             face = font(round(13 * unit))

@@ -1,6 +1,7 @@
 """Files that a release wrote. Never regenerate them: add a folder for each new format version."""
 
 import json
+import lzma
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import pytest
 import torch
 
 import brgpu
+from brgpu.app.page.desk import Desk
+from brgpu.encoding.registry import load_encoder
+from brgpu.images.load import load_image
 
 
 @pytest.fixture
@@ -46,3 +50,44 @@ def test_a_detector(folder, expected):
         folder / "astronaut.jpg", threshold=-9
     )
     assert found.boxes[0].tolist() == pytest.approx(expected["box"], abs=3)
+
+
+@pytest.fixture
+def second(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "version-2", tmp_path / "second")
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+def test_the_first_format_can_be_pruned(folder):
+    (photos := folder / "photos").mkdir()
+    for name in "ab":
+        shutil.copy(folder / "astronaut.jpg", photos / f"{name}.jpg")
+    before = len(brgpu.Index.build(photos, folder / "photos.brgpu"))
+    (photos / "a.jpg").unlink()
+    index = brgpu.Index.build(photos, folder / "photos.brgpu", prune=True)
+    assert (index.report.pruned, index.info()["items"]) == (1, before - 1)
+
+
+def test_a_pruned_index_and_its_pages_notes(second):
+    folder, expected = second
+    desk = Desk(brgpu.Index.open(folder / "pruned.brgpu"), folder / "pruned.brgpu/page")
+    hits = desk.page(desk.notes.topic(1), "best", slice(0, 9))["hits"]
+    assert [[h["id"], h["path"], h["mark"], h.get("boxes")] for h in hits] == expected["page"]
+
+
+def test_a_fisher_encoder(second, folder):
+    encoder = load_encoder(second[0] / "fisher.encoder", torch.device("cpu"))
+    vector = encoder.encode(load_image(folder / "astronaut.jpg", encoder.fit_size).pixels[None])
+    assert vector.view(8, -1).norm(dim=1).tolist() == pytest.approx(second[1]["fisher"], abs=1e-3)
+    del encoder.bundle.settings["balanced"]  # as in format version 1
+    vector = encoder.encode(load_image(folder / "astronaut.jpg", encoder.fit_size).pixels[None])
+    assert vector.view(8, -1).norm(dim=1).tolist() == pytest.approx([8**-0.5] * 8, abs=1e-3)
+
+
+def test_a_neural_detector(second, folder, data):
+    """Most of its weights are zero, so that it packs small."""
+    path, expected = folder / "neural.brdet", second[1]
+    path.write_bytes(lzma.decompress((second[0] / "neural.brdet.xz").read_bytes()))
+    (found,) = brgpu.Detector.load(path).detect(folder / "astronaut.jpg", threshold=-9)
+    assert (found.boxes[:3] - torch.tensor(expected["box"])).abs().amax(1).min() < 5
+    assert float(found.scores[0]) == pytest.approx(expected["score"], abs=0.1)

@@ -21,6 +21,7 @@ from brgpu.detection.neural.network import Network
 from brgpu.detection.neural.ranking import NeuralRanking
 from brgpu.detection.neural.scene import Scene
 from brgpu.detection.neural.transfer import Likeness, load_starter
+from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
 from brgpu.kernels.linear import fastest_dtype
 from brgpu.metrics.boxes import rank_detections
@@ -28,7 +29,8 @@ from brgpu.metrics.boxes import rank_detections
 _VOTES = 128  # clustered in each window
 _HELD_OUT, _MOST_HELD_OUT, _LEAST_HELD_OUT = 0.05, 150, 15  # images, for calibration
 _DROPPED = 0.1  # of a window's channels, and half that of its tokens
-RATES = {"body": 4e-3, "rest": 3e-3, "tune": 0.3, "decay": 0.1, "bank": 1.0}
+_MUON_RATE, _ADAM_RATE, _DECAY = 4e-3, 3e-3, 0.1
+_GENTLE = 0.3  # of Muon's rate, for weights that come from the starter
 
 
 class NeuralLearner(Learner):
@@ -63,8 +65,8 @@ class NeuralLearner(Learner):
         matrices = [p for p in self.weights.body.parameters() if p.ndim == 2]
         rest = [p for p in self.weights.parameters() if not any(p is m for m in matrices)]
         return [
-            torch.optim.Muon(matrices, weight_decay=RATES["decay"], adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=RATES["decay"]),
+            torch.optim.Muon(matrices, weight_decay=_DECAY, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=_DECAY),
         ]
 
     def start(self, data: DetectorDataModule, ranks: Ranks, device: torch.device) -> None:
@@ -72,7 +74,7 @@ class NeuralLearner(Learner):
         features = self.detector.features
         assert isinstance(features, Tokens)
         data.load(features, self.settings.flips)
-        self._ranking.calibration = self._ranking.calibration.new_tensor([1, 0])
+        self._uncalibrate()
         self._data, self._held_out = data, self._hold_out(data)
         taught = sorted(set(range(len(data.data))) - set(self._held_out))
         starter = None if self.settings.from_scratch else load_starter(features.model)
@@ -85,6 +87,13 @@ class NeuralLearner(Learner):
                 likeness.point(self.weights.by_class["affinity"])
         masked = [(tokens, likeness.mask(tokens)) for tokens in background]
         self._cropper = Cropper(data, taught, masked, self.settings.flips)
+
+    def _uncalibrate(self) -> None:
+        """To go on from a finished run."""
+        ranking, usual = self._ranking, Settings.preset("neural")
+        if ranking.calibration.tolist() != [1, 0]:
+            ranking.calibration = ranking.calibration.new_tensor([1, 0])
+            ranking.settings = self.settings = self.settings.changed(stop=usual.stop)
 
     def _hold_out(self, data: DetectorDataModule) -> list[int]:
         """Images to calibrate on, if they can be spared. A rare class keeps all its own."""
@@ -123,7 +132,7 @@ class NeuralLearner(Learner):
         )
         loss = dense_loss(dense, crops, unsure) + ranking_loss(scene, crops, generator)
         if self._others is not None:
-            loss = loss + RATES["bank"] * self._others.loss(self.weights.by_class["affinity"])
+            loss = loss + self._others.loss(self.weights.by_class["affinity"])
         return loss
 
     def step(
@@ -134,12 +143,12 @@ class NeuralLearner(Learner):
         pace = min(
             (number + 1) / min(50, 0.1 * steps + 1), 1, max(0.01, 1.4 * (1 - number / steps))
         )
-        body = RATES["body"] * (1 if self.settings.from_scratch else RATES["tune"])
+        body = _MUON_RATE * (1 if self.settings.from_scratch else _GENTLE)
         generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + number)
         loss = self._loss(crops, generator)
         backward(loss)
         torch.nn.utils.clip_grad_norm_(self.weights.parameters(), 10.0)
-        for optimiser, rate in zip(optimisers, (body, RATES["rest"]), strict=True):
+        for optimiser, rate in zip(optimisers, (body, _ADAM_RATE), strict=True):
             optimiser.param_groups[0]["lr"] = rate * pace
             optimiser.step()
             optimiser.zero_grad()
@@ -157,5 +166,9 @@ class NeuralLearner(Learner):
             found = detector.detect_dataset(data)
             line, threshold = calibrate(rank_detections(found, data, detector.classes).values())
             ranking.calibration = line.to(detector.device)
-            if "threshold" not in given:
-                ranking.settings = self.settings.changed(threshold=threshold)
+            # The search is to go as far as before, on the new scale.
+            stop = (line[0] * torch.tensor(self.settings.stop).logit() + line[1]).sigmoid()
+            fitted = {"threshold": threshold, "stop": float(f"{stop:.2g}")}
+            ranking.settings = self.settings.changed(
+                **{k: fitted[k] for k in fitted.keys() - given}
+            )

@@ -23,7 +23,12 @@ from brgpu.storage.bundle import Bundle
 STARTER = Path(__file__).with_name("starter.safetensors")
 _TYPICAL = 4096
 _IMAGES = 300  # enough to find each class's mean token
-K = {"alike": 0.6, "gain": 6.0, "margin": 4.0, "shrink": 0.3}
+_ALIKE = 0.6  # the likeness from which a token may be of the class
+_GAIN, _MARGIN = (
+    6.0,
+    4.0,
+)  # logits below a class's mean: where the mean of all starts, and others stay
+_SHRINK = 0.3  # of the mean variance, added to each
 
 log = logging.getLogger("brgpu")
 
@@ -80,7 +85,7 @@ class Others:
     def loss(self, affinity: nn.Module) -> Tensor:
         """Keeps each class's affinity for them well below that for its own mean token."""
         gap = affinity(self.tokens) - affinity(self.means).diagonal()
-        return (F.relu(gap + K["margin"]).square() * self.foreign).mean(1).sum() / 10
+        return (F.relu(gap + _MARGIN).square() * self.foreign).mean(1).sum() / 10
 
 
 class Likeness:
@@ -111,7 +116,7 @@ class Likeness:
                 seen.index_add_(0, rows[:, 5].long(), torch.ones(len(rows)))
         self._means, centre = sums / seen.clamp(min=1)[:, None], self._typical.mean(0)
         spread = self._typical.T.cov(correction=0)
-        spread.diagonal().add_(K["shrink"] * spread.diagonal().mean() + 1e-3)
+        spread.diagonal().add_(_SHRINK * spread.diagonal().mean() + 1e-3)
         weights = torch.linalg.solve(spread, (self._means - centre).T).T
         self._weights = weights / (weights * (self._means - centre)).sum(1, keepdim=True).clamp(
             1e-6
@@ -119,7 +124,7 @@ class Likeness:
         self._bias = -self._weights @ centre
 
     def _alike(self, tokens: Tensor) -> Tensor:
-        return F.linear(tokens, self._weights, self._bias) > K["alike"]
+        return F.linear(tokens, self._weights, self._bias) > _ALIKE
 
     def mask(self, tokens: Tensor) -> Tensor:
         """(D, H, W) -> (H, W): the parts of an unlabelled photo that may show a class after all."""
@@ -135,4 +140,4 @@ class Likeness:
     def point(self, affinity: nn.Module) -> None:
         """Start a linear layer at the likeness, with a logit of 0 for a class's mean."""
         start = {"weight": self._weights, "bias": self._bias - 1}
-        affinity.load_state_dict({name: K["gain"] * value for name, value in start.items()})
+        affinity.load_state_dict({name: _GAIN * value for name, value in start.items()})
