@@ -36,7 +36,7 @@ def photos(folder, count, size=(500, 375)):
 
 
 def pretrained(name, folder):
-    """The folder of siglip or dinov2: with `$BRGPU_BENCH_RANDOM`, of random weights in its shape."""
+    """A model's folder: with `$BRGPU_BENCH_RANDOM`, of random weights in its shape."""
     if not os.environ.get("BRGPU_BENCH_RANDOM"):
         return str(fetch(MODELS[name]))
     import transformers as t

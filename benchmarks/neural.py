@@ -48,7 +48,7 @@ def _census(detector, paths):
 
 
 def neural(device, work):
-    """`$BRGPU_BENCH_DETECTOR` names a detector to time, such as the VOC one of `brgpu reproduce`."""
+    """`$BRGPU_BENCH_DETECTOR` names a detector to time, such as `brgpu reproduce neural`'s."""
 
     from torchvision.models.detection import fasterrcnn_resnet50_fpn
     from torchvision.transforms.functional import to_tensor

@@ -57,7 +57,7 @@ def _page(index, marks):
                     return ids[:30] == [n for n in bare([5000 + i]) if n not in marks[10:]][:30]
 
                 with ThreadPoolExecutor(8) as pool:
-                    return f"{sum(pool.map(person, range(8)))} of 8 clients at once got the API's ranking"
+                    return f"{sum(pool.map(person, range(8)))} of 8 clients at once were right"
 
             path, ours, theirs = begin(), count(1000), count(1000)
             yield Row(

@@ -1,4 +1,4 @@
-"""The docs' `python` and `sh` blocks run as written. A `console` block needs a terminal or a network."""
+"""The docs' `python` and `sh` blocks run. A `console` block needs a terminal or a network."""
 
 import re
 import shlex
@@ -49,6 +49,6 @@ def test_links_and_file_names_lead_somewhere(page):
     for name in re.findall(r"`([a-z_/]+\.py)`", page.read_text()):
         assert (
             name == "kernels/__init__.py"
-            or any((ROOT / "brgpu").glob(f"**/{name}"))
+            or any((ROOT / "brgpu").glob(f"**/{name.removeprefix('brgpu/')}"))
             or any(ROOT.glob(f"kernels/{name.removeprefix('kernels/')}"))
         )

@@ -26,7 +26,7 @@ def demo(
             make_scenes(Path(work, "unseen"), 50, seed=1),
         )
         print_row(
-            f"Indexing 50 scenes on {choose_device(device)}. The first run also compiles the kernels."
+            f"Indexing 50 scenes on {choose_device(device)}. The first run compiles the kernels."
         )
         index = brgpu.Index.build(
             Path(work, "unseen"), Path(work, "index"), encoder="bow", device=device

@@ -71,9 +71,7 @@ def train(
     features: Annotated[str | None, Option(help="dinov2 (the default) or sift.")] = None,
     ranker: Annotated[
         str | None,
-        Option(
-            help="neural (the default), or an SVM, on sift by default: anchor, chi2, gaussian or linear."
-        ),
+        Option(help="neural (the default), or an SVM: anchor, chi2, gaussian or linear."),
     ] = None,
     background: Annotated[
         list[Path] | None, Option(help="Unlabelled photos, or an index of them.")

@@ -36,7 +36,8 @@ def reproduce(
     name: Annotated[
         Literal["neural", "branch-and-rank", "branch-and-rank-figures", "visor", "words"],
         Argument(
-            help="The default detector; Branch&Rank's Table 2 with Figures 14-15, or its Figures 10-13; "
+            help="The default detector; Branch&Rank's Table 2 with Figures 14-15, "
+            "or its Figures 10-13; "
             "VISOR's Tables 1-4 and Figure 2; or search by words."
         ),
     ],

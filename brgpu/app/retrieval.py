@@ -56,7 +56,8 @@ def index(
     for path, reason in report.skipped.items():
         print_row("skipped", path, reason)
     print_row(
-        f"{len(built)} items in {out}: {report.added} added on {built.device}, {report.hidden} files gone or "
+        f"{len(built)} items in {out}: {report.added} added on {built.device}, "
+        f"{report.hidden} files gone or "
         f"changed, {len(report.skipped)} skipped"
         + (f", {report.pruned} items deleted." if prune else ".")
     )

@@ -101,7 +101,7 @@ class Dataset:
 
     @classmethod
     def from_detections(cls, detections: Iterable[Any], detector: Any = None) -> "Dataset":
-        """What `Detector.detect` found, to export or to train on. The `detector` gives the classes."""
+        """What `detect` found, to export or to train on. The `detector` gives the classes."""
         entries = [
             Entry(f.image, f.size, f.boxes, f.labels, [False] * len(f), scores=f.scores.tolist())
             for f in detections

@@ -116,7 +116,7 @@ class DetectorModule(pl.LightningModule):
             "bf16-mixed",
         ):
             raise BrgpuError(
-                "The ranker uses bfloat16 where that is faster; leave the Trainer's precision unset."
+                "The ranker chooses its own number types; leave the Trainer's precision unset."
             )
         self._move(self.trainer.strategy.root_device)
         if stage == "fit" and not self._learner.detector:

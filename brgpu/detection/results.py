@@ -74,7 +74,7 @@ class Evaluation:
     ranked: dict[str, Ranked] = field(default_factory=dict, repr=False, compare=False)
 
     def record(self) -> dict[str, Any]:
-        """As JSON-ready values, with each class's number of boxes and the share that was reached."""
+        """As JSON-ready values, with each class's number of boxes and its recall."""
         return {name: value for name, value in vars(self).items() if name != "ranked"} | {
             "boxes": {name: r.positives for name, r in self.ranked.items()},
             "recall": {

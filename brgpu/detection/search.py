@@ -1,7 +1,7 @@
 """Best-first search over sets of boxes (Branch&Rank, Algorithm 1), for many searches at once.
 
-A lane is one search in one image, for one class or for several. All lanes' queues are rows of the same tensors, on
-the ranker's device, and each step scores the children from all of them in one call.
+A lane is one search in one image, for one class or for several. All lanes' queues are rows of
+the same tensors, on the ranker's device, and each step scores the children from all in one call.
 """
 
 import math
@@ -15,7 +15,7 @@ from brgpu.detection.overlap import min_overlap
 from brgpu.detection.partition import Partition
 
 #: The ranking function f: (N,) lanes, (N, 8) sets and (N,) whether each is a leaf -> (N,)
-#: scores, or (N, C) if a lane seeks C classes. A set's priority is then its best unsuppressed score.
+#: scores, or (N, C) if a lane seeks C classes. A set's priority is its best unsuppressed score.
 Score = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 OVERDRAFT = 16

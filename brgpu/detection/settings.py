@@ -126,7 +126,7 @@ class Settings:
         for name in options.keys() - chosen.in_use().keys():
             if options[name] != getattr(preset, name):
                 raise BrgpuError(
-                    f"{name} has no effect on the {chosen.ranker} ranker with {chosen.features} features."
+                    f"{name} has no effect on the ranker {chosen.ranker}, on {chosen.features}."
                 )
         return chosen
 

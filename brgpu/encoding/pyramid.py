@@ -37,7 +37,7 @@ def hellinger(regions: Tensor) -> Tensor:
 
 
 def balance(vectors: Tensor, parts: int) -> Tensor:
-    """(B, D) -> (B, D): the same length for each of a region's `parts`, and more for the whole image.
+    """(B, D) -> (B, D): one length for all a region's `parts`, and more for the whole image.
 
     A texture that fills much of a picture then cannot drown the rest.
     """

@@ -33,7 +33,7 @@ def batch_size(device: torch.device) -> int:
 
 
 def shrinking(work: Callable[[list[T]], Iterable[U]], items: Sequence[T], size: int) -> list[U]:
-    """`work` on batches of `size` items, or of half as many whenever the card runs out of memory."""
+    """`work` on batches of `size` items, or half as many whenever the card runs out of memory."""
     results: list[U] = []
     while len(results) < len(items):
         batch = list(items[len(results) : len(results) + size])

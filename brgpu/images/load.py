@@ -170,7 +170,7 @@ def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[Source | Imag
 def pictures(
     source: Source | ImageError, in_folder: bool, fit: Fit
 ) -> Iterator[tuple[Any, Source | ImageError, bool]]:
-    """One of `expand`'s pairs or, for a video, its frames: what each is, what to load, and the flag.
+    """One of `expand`'s pairs, or a video's frames: what each is, what to load, and the flag.
 
     A video that breaks off counts as found in a folder, so that its good part is not lost.
     """

@@ -14,7 +14,7 @@ _MOST = 100  # detections of one class in one image
 
 
 def _verdicts(boxes: Array, truth: Array, ignored: Array) -> Array:
-    """(overlaps, n) for sorted boxes: 1 if it takes a free object, -1 if in an ignored one, or 0."""
+    """(overlaps, n) for sorted boxes: 1 on a free object, -1 in an ignored one, and else 0."""
     verdicts = np.zeros((len(_OVERLAPS), len(boxes)), np.int8)
     inside = iou(boxes, truth[ignored], own=True).max(1, initial=0)
     verdicts[inside >= _OVERLAPS[:, None]] = -1

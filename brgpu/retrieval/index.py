@@ -203,7 +203,7 @@ class Index:
         return Hits(snapshot.hits(rows, torch.zeros(len(rows))))
 
     def find(self, keys: Iterable[str], *, hidden: bool = False, copies: bool = False) -> Hits:
-        """An item for each `Hit.key` that has one: even a `hidden` one, or all `copies`, if asked."""
+        """An item for each `Hit.key` that has one; if asked, a `hidden` one, or all `copies`."""
         return Hits(self.snapshot().find(keys, hidden, copies))
 
     @_unhurried

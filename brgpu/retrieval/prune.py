@@ -10,7 +10,7 @@ from brgpu.retrieval.store import Store, Writer
 
 
 def prune_hidden(writer: Writer, roots: Collection[str]) -> int:
-    """Delete the hidden items, under `roots`, but not those that cannot be reached. Returns how many."""
+    """Delete and count the hidden items under `roots`, except where those cannot be read."""
     source, kept = writer.catalogue, torch.ones(len(writer), dtype=torch.bool)
     own, spared = set(roots), source.skipped()
     doomed = [

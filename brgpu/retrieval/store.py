@@ -40,8 +40,8 @@ _DISPOSABLE = re.compile(
 class Store:
     """One state of an index.
 
-    `meta["codes"]` holds the number of items ever added when the quantisers were trained, which also
-    names their files, and the widths of their codes.
+    `meta["codes"]` holds the number of items ever added when the quantisers were trained, which
+    also names their files, and the widths of their codes.
     """
 
     def __init__(self, folder: Path, source: Catalogue) -> None:

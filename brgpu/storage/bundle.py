@@ -19,7 +19,7 @@ from torch import Tensor
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.storage.atomic import PathLike, replacing
 
-#: The format version that this release writes of each kind, where it is not 1. All earlier ones open.
+#: The format version that this release writes of each kind, if not 1. All earlier ones open.
 VERSIONS = {"detector": 2, "encoder": 2, "index": 2}
 
 

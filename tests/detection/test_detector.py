@@ -9,6 +9,7 @@ from torchvision.ops import box_iou
 import brgpu
 from brgpu.detection.settings import Settings
 from brgpu.detection.svm.pyramid import Pyramid
+from brgpu.detection.svm.rounds import Rounds
 from brgpu.detection.svm.words import WordMaps
 from brgpu.images.load import load_image
 
@@ -66,7 +67,7 @@ def test_the_papers_descriptor_is_a_2100_d_pyramid():
 
 
 def test_mirrored_words_are_those_of_the_mirror_image(detector, unseen):
-    image = load_image(unseen.images[0], WordMaps.fit_size).pixels[None]
+    image = load_image(unseen.images[0], detector.features.fit_size).pixels[None]
     plain, mirrored = detector.features.extract(image, mirror=True)[0]
     true = detector.features.extract(image.flip(-1))[0, 0]
     assert (mirrored == true).float().mean() > 0.75 > (plain.flip(-1) == true).float().mean()
@@ -174,8 +175,8 @@ def test_the_papers_protocol_leaves_out_images_with_truncated_objects(detector, 
         entry.truncated = [True]
     for paper, count in ((True, 2), (False, 2 * len(holders))):
         feed = brgpu.DetectorDataModule(data)
-        feed.load(detector.features, Settings.preset(paper=paper))
-        assert len(feed.taught_boxes(0)[0]) == count
+        feed.load(detector.features, True)
+        assert len(Rounds(feed, [], Settings.preset(paper=paper)).taught_boxes(0)[0]) == count
 
 
 @pytest.mark.parametrize(

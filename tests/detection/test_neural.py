@@ -200,7 +200,9 @@ import pytorch_lightning as pl
 import brgpu
 
 folder = sys.argv[1]
-module = brgpu.DetectorModule(model=sys.argv[2], resolution=168, batch=8, steps=60, from_scratch=True, max_calls=100)
+module = brgpu.DetectorModule(
+    model=sys.argv[2], resolution=168, batch=8, steps=60, from_scratch=True, max_calls=100
+)
 data = brgpu.DetectorDataModule(folder, split="train", val=folder, val_split="val")
 trainer = pl.Trainer(accelerator="cpu", devices=2, max_epochs=1, default_root_dir=folder)
 trainer.fit(module, datamodule=data)

@@ -1,4 +1,4 @@
-"""Input past a limit is refused quickly, in little memory; damaged input never gives a traceback."""
+"""Input past a limit is refused in little memory; damaged input never gives a traceback."""
 
 import io
 import struct
@@ -48,7 +48,7 @@ def test_refusals_fit_under_a_cap(tmp_path):
         "deep.json": b"[" * 10**7,
         "deep.yaml": b"a: " + b"[" * 3000,
         "deep/a.xml": b"<a>" * 10**6,
-        "bomb/a.xml": b'<!DOCTYPE a [<!ENTITY x "y"><!ENTITY z "&x;&x;">]><annotation>&z;</annotation>',
+        "bomb/a.xml": b'<!DOCTYPE a [<!ENTITY x "y"><!ENTITY z "&x;&x;">]><a>&z;</a>',
     }
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

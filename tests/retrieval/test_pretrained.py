@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import brgpu
+from brgpu.encoding.registry import make_encoder
 from brgpu.features.pretrained import MODELS, fetch
 
 
@@ -92,5 +93,5 @@ def test_the_first_use_announces_the_download(tmp_path, monkeypatch, caplog):
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     with pytest.raises(brgpu.BrgpuError, match=r"Cannot download.*offline.*bow"):
-        fetch("some/model")
+        make_encoder("some/model", [], torch.device("cpu"))
     assert "some/model from huggingface.co, once: 813 MB" in caplog.text

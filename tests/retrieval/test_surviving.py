@@ -168,7 +168,7 @@ from brgpu.retrieval import ingest, reading
 
 ingest._COMMIT_EVERY, load = 0, reading.Reader._load
 if os.environ["RANK"] == "1":
-    reading.Reader._load = lambda self, path: os._exit(1) if "/8" in str(path)[-8:] else load(self, path)
+    reading.Reader._load = lambda self, p: os._exit(1) if "/8" in str(p)[-8:] else load(self, p)
 brgpu.Index.build(sys.argv[1], sys.argv[2], encoder=sys.argv[3], distributed=True)
 """
 

@@ -34,7 +34,7 @@ def test_other_kinds_and_later_versions_are_refused(tmp_path, monkeypatch):
         Bundle.load(tmp_path / "x", "detector")
     with pytest.raises(brgpu.BrgpuError, match="exists and is not"):
         SAMPLE.save(tmp_path / "x", "detector")
-    monkeypatch.setattr(bundles, "FORMAT_VERSION", 0)
+    monkeypatch.setitem(bundles.VERSIONS, "concept", 0)
     with pytest.raises(brgpu.BrgpuError, match="upgrade brgpu"):
         Bundle.load(tmp_path / "x", "concept")
 

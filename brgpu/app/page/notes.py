@@ -17,7 +17,8 @@ BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS concepts (
     id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, text TEXT, sense INT);
 CREATE TABLE IF NOT EXISTS examples (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, concept INT NOT NULL REFERENCES concepts ON DELETE CASCADE,
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    concept INT NOT NULL REFERENCES concepts ON DELETE CASCADE,
     crop TEXT, struck INT NOT NULL DEFAULT 0);
 CREATE TABLE IF NOT EXISTS marks (
     id INTEGER PRIMARY KEY, concept INT NOT NULL REFERENCES concepts ON DELETE CASCADE,
@@ -205,7 +206,8 @@ class Notes:
         self, topic: int, *, checked: bool | None = None, keys: list[str] | None = None
     ) -> dict[str, dict[str, Any]]:
         """By key, the likeliest first: `boxes`, and their `scores` or, if a person's, None."""
-        query = "SELECT key, boxes, scores FROM boxes WHERE concept = ?1 AND (?2 ISNULL OR ?2 = (scores ISNULL))"
+        query = "SELECT key, boxes, scores FROM boxes WHERE concept = ?1"
+        query += " AND (?2 ISNULL OR ?2 = (scores ISNULL))"
         query += (
             " AND key IN (SELECT value FROM json_each(?3))"
             if keys is not None
@@ -215,7 +217,7 @@ class Notes:
         return {key: {"boxes": json.loads(b), "scores": s and json.loads(s)} for key, b, s in rows}
 
     def box_counts(self, topic: int) -> dict[str, int]:
-        """The boxes that a person `drew` or accepted, and the pictures that they have `to_check`."""
+        """How many boxes a person has `drawn` or accepted, and pictures are left `to_check`."""
         sums = "total(json_array_length(boxes) * (scores ISNULL)), count(scores)"
         ((drawn, waiting),) = self._run(f"SELECT {sums} FROM boxes WHERE concept = ?", topic)
         return {"drawn": int(drawn), "to_check": waiting}
