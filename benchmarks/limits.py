@@ -41,7 +41,7 @@ def _probes(device):
 def peak(kind, device):
     """10^9 bytes or operations a second."""
     work, amount = _probes(device)[kind]
-    return amount / measure(work, device, 0.3)[0]["s"]
+    return amount / min(measure(work, device, 0.2)[0]["s"] for _ in range(3))
 
 
 def limits(device, work):

@@ -72,8 +72,10 @@ class Quantisers:
         pca, x = PCA.fit(sample(), min(1024, 2**26 // dim)), sample()
         z = torch.cat([pca.encode(part) for part in x.split(_block(dim))])
         slots = _slots(z.var(0, correction=0))
-        coarse = ProductQuantiser.fit(F.pad(z, (0, 1))[:, slots], _WIDTH, 16, iterations=12)
         fine = ProductQuantiser.fit(x, paper_width(dim)).centroids if dim > _WIDE else None
+        del x  # this is the peak of indexing's memory
+        z = F.pad(z.bfloat16(), (0, 1))[:, slots]
+        coarse = ProductQuantiser.fit(z, _WIDTH, 16, iterations=12)
         return cls(pca.axes, pca.axes @ pca.mean, slots, coarse.centroids, fine)
 
     def encode(self, x: Tensor) -> Tensor:

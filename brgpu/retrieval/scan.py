@@ -2,10 +2,8 @@
 
 import marshal
 import os
-import sys
 import tempfile
 from collections.abc import Container, Iterable, Iterator
-from itertools import chain
 
 import numpy as np
 
@@ -14,6 +12,8 @@ from brgpu.features.batches import chunks
 from brgpu.images.walk import File
 from brgpu.progress import progress
 from brgpu.retrieval.catalogue import Catalogue, Record
+
+_CHUNK = 500  # files; with more alive at once, Python's garbage collector takes a third of the time
 
 
 def is_under(path: str, roots: Container[str]) -> bool:
@@ -31,15 +31,16 @@ class Scan:
     def __init__(self, catalogue: Catalogue, found: Iterable[File | ImageError]) -> None:
         self._catalogue, self.count = catalogue, 0
         self.unreachable: dict[str, str] = {}  #: path -> reason
-        codec = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-        rows = ((hash(p.decode(*codec)), *rest) for p, *rest in catalogue.stamps())
-        # A last row that no file matches ends every search.
-        table = np.fromiter(chain(chain.from_iterable(rows), [2**63 - 1, -1, -1, -1]), np.int64)
-        table = table.reshape(-1, 4)
+        parts = [np.array([[2**63 - 1, -1, -1, -1]])]  # a row that no file matches ends each search
+        for rows in chunks(catalogue.stamps(), _CHUNK):
+            names, *numbers = zip(*rows, strict=True)
+            hashes = [*map(hash, os.fsdecode(b"\0".join(names)).split("\0"))]
+            parts.append(np.array([hashes, *numbers], np.int64).T)
+        table = np.concatenate(parts)
         keys, sizes, times, self._firsts = table[table[:, 0].argsort()].T.copy()
         self._keys = keys
         self._claimed, self._spool = self._firsts < 0, tempfile.TemporaryFile()  # noqa: SIM115
-        for chunk in chunks(progress(found, "Looking for files"), 4096):
+        for chunk in chunks(progress(found, "Looking for files"), _CHUNK):
             files = [f for f in chunk if isinstance(f, File)]
             if len(files) < len(chunk):
                 self.unreachable |= {e.path: e.reason for e in chunk if isinstance(e, ImageError)}
