@@ -12,6 +12,7 @@ from benchmarks import vlfeat
 from benchmarks.harness import Row
 from benchmarks.inputs import photos, pretrained
 from brgpu.encoding.mixture import Mixture
+from brgpu.encoding.pyramid import balance
 from brgpu.encoding.registry import make_encoder
 from brgpu.features.sift import to_grey
 from brgpu.images.load import load_image
@@ -124,7 +125,7 @@ def fisher(device, work):
                     ]
                 )
             )
-        return codes
+        return balance(torch.tensor(np.array(codes)), 256)
 
     yield Row(
         f"image to Fisher-256, {len(images)} x 500 x 375",
