@@ -33,7 +33,7 @@ def test_vectors_are_those_of_transformers(siglip, scenes):
                 return_tensors="pt",
             )
         )
-    assert siglip.vectors(0)[0] @ theirs.image_embeds[0] > 0.999
+    assert siglip.vectors(0)[0] @ theirs.image_embeds[0] > 0.996  # in 8 bits, on some CPUs
     assert siglip.encoder.encode_text("a cup") @ theirs.text_embeds[0] > 0.9999
 
 
