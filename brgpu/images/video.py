@@ -94,8 +94,12 @@ def _timed(
 
 
 def _as_shown(frame: Any, stream: Any) -> Image.Image:
+    import av
+
     width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
-    image: Image.Image = frame.to_image(width=width, height=frame.height)
+    # Not PyAV's shared converter, which hangs in a forked process, such as a DataLoader's worker.
+    rgb = av.video.reformatter.VideoReformatter().reformat(frame, width, frame.height, "rgb24")
+    image: Image.Image = rgb.to_image()
     return image.rotate(frame.rotation, expand=True)
 
 

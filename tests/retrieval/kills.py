@@ -56,6 +56,7 @@ while endings["killed"] < count:
     start(out, pruning)
     delay, room = rng.uniform(0, seconds), rng.randrange(80_000)
     if not (child := os.fork()):
+        signal.alarm(60)  # a hang fails the test
         if full:  # no file may grow past this size, as on a full disk
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         try:
