@@ -100,7 +100,7 @@ def _listed(folder: Path, split: str) -> list[str]:
 
 
 def _annotations(folder: Path) -> Iterator[Path]:
-    seen = set()
+    seen: set[str] = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen or (seen and EXPORT_LIST in files):
             folders.clear()

@@ -10,6 +10,7 @@ from brgpu.experiments.study import Study, percent
 from brgpu.experiments.trials import settings_for, summarise, train, trial
 from brgpu.pictures.plots import bar_plot
 
+_DEEPER = {"max_calls": 1000, "stop": -0.4, "width": 4}
 _CLASSES = ("car", "cat", "horse", "tvmonitor")
 
 # name -> title, and for each variant: its options and the published mAP, where the text gives it.
@@ -52,9 +53,13 @@ def _sliding_window(study: Study, name: str) -> None:
         data = val.subset(i for i, names in enumerate(val.labels) if name in names or i % 8 == 0)
         detector.detect_dataset(data)  # the features are then cached for both
         results = {}
-        for label, strategy in (("best-first search", search), ("sliding window", slide)):
+        for label, own, strategy in (
+            ("best-first search", detector, search),
+            ("a deeper search", detector.searching(**_DEEPER), search),
+            ("sliding window", detector, slide),
+        ):
             start = time.perf_counter()
-            found = detector.detect_dataset(data, strategy)
+            found = own.detect_dataset(data, strategy)
             results[label] = summarise(found, data, [name]) | {
                 "ms": 1000 * (time.perf_counter() - start) / len(data)
             }

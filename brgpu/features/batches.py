@@ -54,7 +54,8 @@ def by_shape(
     device: torch.device,
 ) -> list[U]:
     """`work` on batches of one shape, given the bytes of scratch that it needs for each number."""
-    groups, results = defaultdict(list), {}
+    groups = defaultdict(list)
+    results: dict[int, U] = {}
     for i, tensor in enumerate(tensors):
         groups[tensor.shape].append(i)
     for shape, members in groups.items():

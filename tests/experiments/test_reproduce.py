@@ -58,7 +58,7 @@ def test_branch_and_rank_figures(reproduce):
     tables, plots = reproduce("branch-and-rank-figures", "--classes", "cat")
     assert plots == ["choice-of-c", "figure-10", "figure-11", "figure-12", "figure-13"]
     assert len(tables["figure-12"]) == 4
-    search, windows = (float(row[1]) for row in tables["sliding-window"].values())
+    search, _, windows = (float(row[1]) for row in tables["sliding-window"].values())
     assert 20 * search < windows
 
 
