@@ -41,7 +41,7 @@ def pretrained(name, folder):
         return str(fetch(MODELS[name]))
     import transformers as t
 
-    folder = Path(folder, name)
+    folder = Path(folder, f"random-{name}")
     if name == "siglip":
         t.SiglipModel(t.SiglipConfig(text_config={"num_hidden_layers": 1})).save_pretrained(folder)
     else:
