@@ -189,9 +189,10 @@ def test_two_processes_index_as_one_does_though_one_fails(build, archive, encode
 
 def test_two_processes_detect_as_one_does(detector, photos, tmp_path):
     detector.save(tmp_path / "model")
-    done = torchrun("-m", "brgpu", "detect", tmp_path / "model", photos, "--json", "--all")
+    done = torchrun("-m", "brgpu", "detect", tmp_path / "model", photos, "--json")
     assert done.returncode == 0, done.stderr
-    expected = detector.detect(photos, threshold=-9)
+    expected = detector.detect(photos)  # far below the threshold, rounding can break a tie
+    assert sum(map(len, expected)) >= 5
     for row, found in zip(json.loads(done.stdout), expected, strict=True):
         assert (row["path"], row["labels"]) == (found.path, found.labels)
         torch.testing.assert_close(
