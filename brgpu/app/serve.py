@@ -18,8 +18,9 @@ from brgpu.errors import BrgpuError
 def _warm_up(index: "brgpu.Index") -> None:
     """Load the models while the person opens the page. They see any error when they search."""
     with suppress(BrgpuError, OSError):
-        literate = index.encoder and index.encoder.reads_text
-        index.search(index.learn("photo") if literate else index.learn(None, index.sample(1)), 1)
+        index.search(
+            index.learn("photo") if index.reads_text else index.learn(None, index.sample(1)), 1
+        )
 
 
 def serve(

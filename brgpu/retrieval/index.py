@@ -172,6 +172,11 @@ class Index:
         """The encoder's name and fingerprint, which concepts and pools must share."""
         return str(self._meta["encoder"])
 
+    @property
+    def reads_text(self) -> bool:
+        """Whether it can be searched by words alone."""
+        return bool(self.encoder and self.encoder.reads_text)
+
     def _check(self, identity: str, what: str) -> None:
         if identity != self.encoder_identity:
             raise BrgpuError(

@@ -20,9 +20,10 @@ def prune_hidden(writer: Writer, roots: Collection[str]) -> int:
         return 0
     for record in doomed:
         kept[record.first : record.first + record.count] = False
+    count = int((~kept).sum())
     old = Store(writer.folder, source)
     writer.meta["generation"] = writer.generation + 1
-    writer.meta["pruned"] = writer.meta.get("pruned", 0) + int((~kept).sum())
+    writer.meta["pruned"] = writer.meta.get("pruned", 0) + count
     writer.open(source)
     step = max(1, 2**22 // old.vectors.dim)
     for rows in progress(kept.nonzero()[:, 0].split(step), "Pruning"):
@@ -32,4 +33,4 @@ def prune_hidden(writer: Writer, roots: Collection[str]) -> int:
     source.renumber(doomed, kept.cumsum(0).sub(1).numpy())
     writer.commit()
     writer.previews.clear()
-    return int((~kept).sum())
+    return count

@@ -83,8 +83,9 @@ def _add_items(app: FastAPI, desk: Desk, sources: list[str]) -> None:
     @app.get("/api/index")
     def describe_index() -> Response:
         facts = {"name": index.path.name, "items": len(index), "device": str(index.device)}
-        words = bool(index.encoder and index.encoder.reads_text)
-        return _json(facts | {"reads_text": words, "colours": [*COLOURS], "sources": sources})
+        return _json(
+            facts | {"reads_text": index.reads_text, "colours": [*COLOURS], "sources": sources}
+        )
 
     @app.get("/api/items/{key}")
     def describe_item(key: str) -> Response:

@@ -69,23 +69,23 @@ class Desk:
     def _learn(
         self, topic: int, text: str | None, sense: int | None, examples: Any, _: int
     ) -> brgpu.Concept:
-        files = ((self.notes.file(topic, number), crop) for number, crop in examples)
-        images = [brgpu.Crop(path, crop) if crop else path for path, crop in files]
         if sense is not None:
             return brgpu.Concept.load(self.notes.file(topic, "sense"))
-        literate = self.index.encoder and self.index.encoder.reads_text
-        if not (images or (text and literate)):
+        files = ((self.notes.file(topic, number), crop) for number, crop in examples)
+        images = [brgpu.Crop(path, crop) if crop else path for path, crop in files]
+        if not (images or (text and self.index.reads_text)):
             raise brgpu.BrgpuError(
                 "There is nothing to look for yet: add a picture."
                 if not text
                 else "This collection cannot read words. Add a picture, or fetch examples."
             )
-        return self.index.learn(text if literate else None, images)
+        return self.index.learn(text if self.index.reads_text else None, images)
 
     def _refine(self, base: Any, right: Any, wrong: Any) -> brgpu.Concept:
         good, bad = self.index.find(right, hidden=True), self.index.find(wrong, hidden=True)
-        literate = self.index.encoder and self.index.encoder.reads_text
-        if good and not (base[3] or (base[1] and literate)):  # neither examples nor words
+        if good and not (
+            base[3] or (base[1] and self.index.reads_text)
+        ):  # neither examples nor words
             return self.index.learn(None, good, bad)
         return self.index.refine(self._base(*base), good, bad) if good or bad else self._base(*base)
 
