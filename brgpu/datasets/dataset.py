@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from brgpu.datasets.formats import Annotations
 from brgpu.errors import BrgpuError
 from brgpu.images.load import Source, as_list, image_size, is_path, is_still_file
 from brgpu.storage.atomic import PathLike
+
+Unlabelled = Literal["background", "skip"]
 
 log = logging.getLogger("brgpu")
 
@@ -69,6 +71,7 @@ class Dataset:
             sorted(used, key=int if numbers else None) if classes is None else list(classes)
         )
         self.category_ids: dict[str, int | str] = {}  #: COCO's, which an export keeps
+        self.unlabelled: list[Source] = []  #: images without a label file; not in `entries`
         return self
 
     @classmethod
@@ -85,7 +88,12 @@ class Dataset:
 
     @classmethod
     def open(
-        cls, path: PathLike, split: str | None = None, *, frame: str | None = None
+        cls,
+        path: PathLike,
+        split: str | None = None,
+        *,
+        frame: str | None = None,
+        unlabelled: Unlabelled | None = None,
     ) -> "Dataset":
         """Read a VOC folder, a COCO JSON file or a YOLO `data.yaml`: one `split`, or every image.
 
@@ -94,23 +102,39 @@ class Dataset:
         """
         if frame not in (None, "upright", "stored"):
             raise BrgpuError(f"Unknown frame '{frame}'; choose upright or stored.")
-        data = cls.from_entries(*Annotations.find(path).read(split, frame))
+        entries, classes, category_ids, bare = Annotations.find(path).read(split, frame)
+        data = cls.from_entries(entries, classes, category_ids)
+        data.unlabelled = list(bare)
         if not len(data):
             raise BrgpuError(f"The dataset {os.fspath(path)} has no images.")
-        return data
+        return data._settle_unlabelled(unlabelled)
+
+    def _settle_unlabelled(self, choice: Unlabelled | None) -> "Dataset":
+        if choice not in (None, "background", "skip"):
+            raise BrgpuError(f"Unknown unlabelled '{choice}'; choose background or skip.")
+        if choice is None or not self.unlabelled:
+            return self
+        images = self.unlabelled if choice == "background" else []
+        empty = [Entry(image, image_size(image), torch.empty(0, 4), [], []) for image in images]
+        return self.from_entries(self.entries + empty, self.classes, self.category_ids)
 
     @classmethod
-    def from_detections(cls, detections: Iterable[Any], detector: Any = None) -> "Dataset":
+    def from_detections(
+        cls, detections: Iterable[Any], detector: Any = None, *, empty: bool = False
+    ) -> "Dataset":
         """What `detect` found, to export or to train on. The `detector` gives the classes."""
         entries = [
             Entry(f.image, f.size, f.boxes, f.labels, [False] * len(f), scores=f.scores.tolist())
             for f in detections
+            if empty or len(f)
         ]
         if detector is None:
             return cls.from_entries(entries)
         return cls.from_entries(entries, detector.classes, detector.origin.get("category_ids"))
 
-    def export(self, folder: PathLike, format: str = "coco", *, force: bool = False) -> None:
+    def export(
+        self, folder: PathLike, format: str = "coco", *, force: bool = False, val: float = 0.2
+    ) -> None:
         """Write "coco", "voc" or "yolo" annotations, with copies of the images.
 
         A folder that is not empty is refused unless `force`, which replaces an earlier export
@@ -129,15 +153,24 @@ class Dataset:
         *,
         training: bool,
         frame: str | None = None,
+        unlabelled: Unlabelled | None = None,
     ) -> "Dataset":
         """`data`, opened if it is a path: by default, the usual split for the purpose."""
         if isinstance(data, Dataset):
             if split is not None:
                 raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
-            return data
-        if split is None and (split := Annotations.find(data).usual_split(training)):
-            log.warning("Using the split '%s'.", split)
-        return cls.open(data, split, frame=frame)
+        else:
+            if split is None and (split := Annotations.find(data).usual_split(training)):
+                log.warning("Using the split '%s'.", split)
+            data = cls.open(data, split, frame=frame)
+        if unlabelled is None and not training and data.unlabelled:
+            if 4 * len(data.unlabelled) >= len(data):
+                raise BrgpuError(
+                    f"{len(data.unlabelled)} of {len(data) + len(data.unlabelled)} images have no "
+                    "label file; say what is meant with --unlabelled background or skip."
+                )
+            unlabelled = "background"
+        return data._settle_unlabelled(unlabelled)
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -172,9 +205,12 @@ class Dataset:
 
     def subset(self, rows: Iterable[int]) -> "Dataset":
         """These images, with the same classes."""
-        return self.from_entries(
-            (self.entries[row] for row in rows), self.classes, self.category_ids
-        )
+        return self._with((self.entries[row] for row in rows), self.classes)
+
+    def _with(self, entries: Iterable[Entry], classes: Sequence[str]) -> "Dataset":
+        data = self.from_entries(entries, classes, self.category_ids)
+        data.unlabelled = list(self.unlabelled)
+        return data
 
     def only(self, classes: Sequence[str]) -> "Dataset":
         """Every image, with the boxes of these classes alone."""
@@ -183,7 +219,7 @@ class Dataset:
                 f"Unknown class '{unknown[0]}'; the dataset has {', '.join(self.classes)}."
             )
         entries = (e.keep([name in classes for name in e.names]) for e in self.entries)
-        return self.from_entries(entries, list(dict.fromkeys(classes)), self.category_ids)
+        return self._with(entries, list(dict.fromkeys(classes)))
 
 
 def _name(label: Any, classes: Sequence[str] | None, where: str) -> str:

@@ -66,16 +66,17 @@ class Annotations:
 
     def read(
         self, split: str | None, frame: str | None
-    ) -> tuple[list[Entry], list[str] | None, dict[str, int | str]]:
+    ) -> tuple[list[Entry], list[str] | None, dict[str, int | str], list[str]]:
         """The entries, the classes if they are declared, and any ids of theirs."""
         if self.kind == "voc":
-            return read_voc(self.path, split, frame), None, {}
+            return read_voc(self.path, split, frame), None, {}, []
         if self.kind == "yolo":
-            return *read_yolo(self.path, split, frame), {}
+            entries, classes, unlabelled = read_yolo(self.path, split, frame)
+            return entries, classes, {}, unlabelled
         files = coco_splits(self.path) if self.path.is_dir() else {"": self.path}
         if split is not None and (split := {"valid": "val"}.get(split, split)) not in files:
             known = ", ".join(files) or "none: a COCO file is one split"
             raise BrgpuError(f"{self.path} has no split '{split}'; it has {known}.")
         parts = [read_coco(file, frame) for name, file in files.items() if split in (None, name)]
         ids = {name: key for _, own in parts for name, key in own.items()}
-        return [entry for entries, _ in parts for entry in entries], list(ids), ids
+        return [entry for entries, _ in parts for entry in entries], list(ids), ids, []

@@ -142,7 +142,9 @@ def _row(line: str, where: str, classes: dict[int, str]) -> tuple[str, list[floa
     return classes[int(label)], [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
 
 
-def read_yolo(path: Path, split: str | None, frame: str | None) -> tuple[list[Entry], list[str]]:
+def read_yolo(
+    path: Path, split: str | None, frame: str | None
+) -> tuple[list[Entry], list[str], list[str]]:
     """The entries of a split, or of all that are there, and the classes in declared order."""
     path = Path(os.path.abspath(path))
     config, there = _config(path), yolo_splits(path)
@@ -172,20 +174,15 @@ def read_yolo(path: Path, split: str | None, frame: str | None) -> tuple[list[En
         texts = folder.glob("[!.]*.txt") if "labels" in map(str.lower, folder.parts[-3:]) else ()
         if stray := [p for p in texts if p not in owners and p.name.lower() != "classes.txt"]:
             raise BrgpuError(f"{min(stray)}: there is no image named {min(stray).stem}.")
-    if bare:
-        log.warning(
-            "%d images have no label file and are background, such as %s.",
-            len(bare),
-            owners[bare[0]],
-        )
-    classes, entries, empty = _classes(path, config, owners), [], set(bare)
+    classes, entries = _classes(path, config, owners), []
+    unlabelled = [owners.pop(label) for label in bare]
     for label, image in progress(owners.items(), "Reading annotations"):
-        lines = [] if label in empty else read_lines(label)
+        lines = read_lines(label)
         rows = [_row(line, where, classes) for where, line in lines]
         size, boxes = to_upright(image, [r[1] for r in rows], None, str(label), frame)
         flags = [False] * len(rows)
         entries.append(Entry(image, size, boxes, [r[0] for r in rows], flags, where=str(label)))
-    return entries, list(dict.fromkeys(classes.values()))
+    return entries, list(dict.fromkeys(classes.values())), unlabelled
 
 
 def write_yolo(

@@ -64,12 +64,12 @@ def test_splits_are_found_beside_the_file(tmp_path, place):
         read(tmp_path, config=config, split="test")
 
 
-def test_missing_and_shared_labels(tmp_path, caplog):
+def test_missing_and_shared_labels(tmp_path):
     with pytest.raises(brgpu.BrgpuError, match=r"no label files, such as .*train/labels/a\.txt"):
         read(tmp_path, None)
     Image.new("RGB", (9, 9)).save(tmp_path / "train/images/b.jpg")
-    assert read(tmp_path).labels == [["cream cheese"], []]
-    assert "1 images have no label file" in caplog.text
+    assert read(tmp_path).labels == [["cream cheese"]]
+    assert read(tmp_path).unlabelled == [str(tmp_path / "train/images/b.jpg")]
     Image.new("RGB", (9, 9)).save(tmp_path / "train/images/a.png")
     with pytest.raises(brgpu.BrgpuError, match=r"a\.txt could belong to .*a\.jpg or to .*a\.png"):
         read(tmp_path)

@@ -165,7 +165,7 @@ def test_video_frames_are_searched_and_exported(neural, unseen, tmp_path):
     empty, full = neural.detect(tmp_path)
     assert empty.time < 1 <= full.time
     assert (empty.labels, full.labels[:1]) == ([], unseen.labels[0])
-    brgpu.Dataset.from_detections([empty, full]).export(tmp_path / "out", "yolo")
+    brgpu.Dataset.from_detections([empty, full], empty=True).export(tmp_path / "out", "yolo")
     assert brgpu.Dataset.open(tmp_path / "out").labels == [[], full.labels]
 
 
