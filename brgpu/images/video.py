@@ -1,9 +1,14 @@
 """Frames of videos, sampled by shot and time, as a player shows them."""
 
+import hashlib
+import math
+import struct
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,6 +22,8 @@ SAMPLING_STEP = 2.0
 
 # Containers only: playlists and other formats that refer to further files are never opened.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,mxf,dv"
+# The local times that cameras write come before the container's own, which should be UTC.
+_DATE_TAGS = ("com.apple.quicktime.creationdate", "date", "creation_time")
 _LOOK_EVERY = 0.08  # seconds between the frames that are compared
 _CUT, _OVER_MOTION = (
     18.0,
@@ -173,3 +180,65 @@ def frame_at(path: str, time: float) -> Image.Image:
             if shown is not None and (back is None or shown_at > time - 1e-4):
                 return _as_shown(shown, stream)
     raise ImageError(path, f"no frame at {time:.2f} s")
+
+
+def _display_facts(frame: Any, stream: Any) -> bytes:
+    """The size, orientation and dynamic range at which a frame is shown."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
+    mirrored = a * d < b * c
+    degrees = round(math.degrees(math.atan2(c, d))) % 360
+    width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
+    transfer = frame.color_trc if frame.color_trc in (16, 18) else 0
+    return struct.pack("<5q", width, frame.height, degrees, mirrored, transfer)
+
+
+def stream_digest(path: str) -> bytes:
+    """16 bytes that name what a video shows: its packets, their times, and how it is displayed.
+
+    Tags, dates, sound and the order of the file's parts do not count. Only the first frame is
+    decoded. Of a damaged file, the part that can be read counts. Indexes store this as a key, so
+    it must never change.
+
+    Raises:
+        ImageError: If the file has no frame that can be read.
+    """
+    digest = hashlib.sha256()
+    with _opened(path) as (container, stream, zero):
+        first = next(_timed(container, stream, zero, []), None)
+        if first is None:
+            raise BrgpuError("no frames")
+        digest.update(_display_facts(first[1], stream))
+    with _opened(path) as (container, stream, zero):
+        import av
+
+        start = None
+        with suppress(av.FFmpegError):
+            for packet in container.demux(stream):
+                if not packet.size:
+                    continue
+                stamp = packet.dts if container.format.name == "avi" else packet.pts
+                if start is None and stamp is not None:
+                    start = stamp
+                    # Coarsely, since containers round the delay of a track each in its own way.
+                    digest.update(struct.pack("<q", round(10 * (start * stream.time_base - zero))))
+                seconds = Fraction(0) if stamp is None else (stamp - start) * stream.time_base
+                milliseconds = math.floor(1000 * seconds + Fraction(1, 2))
+                digest.update(struct.pack("<2q", milliseconds, packet.size))
+                digest.update(packet)
+    return digest.digest()[:16]
+
+
+def date_taken(path: str) -> str | None:
+    """When a video was recorded, as "YYYY-MM-DDTHH:MM:SS", or None if it does not say.
+
+    This is the local time if the camera wrote one, and else the container's time as it stands.
+    """
+    with suppress(ImageError, BrgpuError), _opened(path) as (container, stream, _):
+        tags = {key.lower(): text for key, text in (stream.metadata | container.metadata).items()}
+        for text in (tags.get(name, "") for name in _DATE_TAGS):
+            with suppress(ValueError):
+                date = datetime.fromisoformat(text[:19])
+                if len(text) >= 19 and date.year > 1970:  # unset clocks count from 1904 or 1970
+                    return date.isoformat()
+    return None

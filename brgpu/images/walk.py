@@ -29,16 +29,37 @@ IGNORE_MARK = ".brgpu-ignore"
 # Not worth opening, or (.thm, .part) an image that is no photo of its own.
 _SIDECARS = frozenset(".aae .csv .json .md .part .thm .txt .xml .xmp .yaml".split())
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
-_TIMES = 2**63  # SQLite holds no more, and some drives date files to 1601
+_63_BITS = 2**63 - 1  # SQLite holds no more, and some drives date files to 1601
+_SPREAD = 0x9E3779B97F4A7C15  # an odd multiplier, which sends neighbouring inodes far apart
 _SYSTEM_FOLDERS = frozenset({"@eaDir", "__MACOSX", "$RECYCLE.BIN", "#recycle", "lost+found"})
 
 
 class File(NamedTuple):
-    """A file that a walk found."""
+    """A file that a walk found, with what tells whether it has changed since another walk.
+
+    Attributes:
+        path: The name by which it was reached.
+        size: Its length in bytes.
+        mtime_ns: When it was last written, in nanoseconds since 1970, modulo 2**63.
+        node: A mix of its inode and change time, in [0, 2**63). It differs when another file of
+            the same size and time has taken this name.
+    """
 
     path: str
     size: int
     mtime_ns: int
+    node: int
+
+
+def _as_file(path: str, info: os.stat_result) -> File:
+    # The device number is left out, since it changes whenever a drive is mounted anew.
+    node = (info.st_ino * _SPREAD + info.st_ctime_ns) & _63_BITS
+    return File(path, info.st_size, info.st_mtime_ns & _63_BITS, node)
+
+
+def stat_file(path: str) -> File:
+    """The file at `path`, as a walk would give it. Raises `OSError`."""
+    return _as_file(path, os.stat(path))
 
 
 def is_video(path: str) -> bool:
@@ -82,7 +103,7 @@ def walk(
                 if not listed:
                     seen.add(real)
                     file_folders.add(os.path.dirname(real))
-                yield File(path, info.st_size, info.st_mtime_ns % _TIMES)
+                yield _as_file(path, info)
         except OSError as error:
             dead = isinstance(error, FileNotFoundError) and os.path.islink(path)
             yield ImageError(path, "dead link" if dead else error.strerror or str(error))
@@ -100,12 +121,12 @@ def walk(
                 continue
             if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES and real not in file_folders:
                 try:  # nearly every entry goes this way, at a third of the cost of `visit`
-                    info = entry.stat()
+                    info = os.stat(entry.path)  # on Windows, `entry.stat()` has no inode
                 except OSError:
                     pass
                 else:
                     if stat.S_ISREG(info.st_mode):
-                        yield File(entry.path, info.st_size, info.st_mtime_ns % _TIMES)
+                        yield _as_file(entry.path, info)
                         continue
             yield from visit(entry.path, real + os.sep + name, named=False, listed=True)
 

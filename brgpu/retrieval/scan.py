@@ -44,7 +44,7 @@ class Scan:
             files = [f for f in chunk if isinstance(f, File)]
             if len(files) < len(chunk):
                 self.unreachable |= {e.path: e.reason for e in chunk if isinstance(e, ImageError)}
-            paths, size, time = zip(*files, strict=True) if files else ((), (), ())
+            paths, size, time, _ = zip(*files, strict=True) if files else ((), (), (), ())
             at = keys.searchsorted(own := np.fromiter(map(hash, paths), np.int64, len(paths)))
             known = keys[at] == own
             self._claimed[at[known]] = True
@@ -59,9 +59,9 @@ class Scan:
         with self._spool as spool:
             end, _ = spool.tell(), spool.seek(0)
             while spool.tell() < end:
-                for path, size, time, first in marshal.load(spool):
+                for path, size, time, node, first in marshal.load(spool):
                     old = self._catalogue.record_of(first) if first >= 0 else None
-                    yield File(path, size, time), old if old and old.name == path else None
+                    yield File(path, size, time, node), old if old and old.name == path else None
 
     def holds(self, path: str) -> bool:
         """Whether a path had a record, and was found again."""

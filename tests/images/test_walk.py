@@ -3,7 +3,7 @@ import os
 import pytest
 
 import brgpu
-from brgpu.images.walk import File, find_images, walk
+from brgpu.images.walk import File, find_images, stat_file, walk
 
 
 def make(root, *names, content=b"\xff\xd8\xff"):
@@ -60,3 +60,19 @@ def test_a_missing_or_empty_folder_is_named(tmp_path):
     for name in ("gone", "empty"):
         with pytest.raises(brgpu.BrgpuError, match=name):
             find_images([tmp_path / "full", tmp_path / name])
+
+
+def test_files_of_equal_size_and_time_that_swap_names_are_noticed(tmp_path):
+    make(tmp_path, "a.jpg", "b.dat")
+    for path in tmp_path.iterdir():
+        os.utime(path, ns=(0, -5))
+    before = list(walk([tmp_path]))
+    assert before == list(walk([tmp_path])) == [stat_file(file.path) for file in before]
+    for old, new in (("a.jpg", "c"), ("b.dat", "a.jpg"), ("c", "b.dat")):
+        (tmp_path / old).rename(tmp_path / new)
+    for old, new in zip(before, walk([tmp_path]), strict=True):
+        assert old[:3] == new[:3]
+        assert old.node != new.node
+        assert 0 <= new.node < 2**63
+    with pytest.raises(FileNotFoundError):
+        stat_file(str(tmp_path / "gone.jpg"))
