@@ -77,8 +77,8 @@ def is_still_file(source: object) -> TypeGuard[PathLike]:
 
 
 def is_whole_video(source: object) -> TypeGuard[PathLike]:
-    """Whether `source` is a video file, and not one frame of it."""
-    return is_still_file(source) and is_video(os.fspath(source))
+    """Whether `source` is a video file, and not one frame of it. A search hit never is."""
+    return is_path(source) and not hasattr(source, "time") and is_video(os.fspath(source))
 
 
 def _from_memory(source: object) -> Image.Image:
