@@ -1,0 +1,178 @@
+"""A perceptual hash, which tells the copies of a picture from pictures that only look like it.
+
+A hash has three parts: the colour of each quarter of the picture, the brightness of 8 x 8 cells,
+and the signs of 192 cosine coefficients, which record finer detail. The signs find candidates
+quickly. To be copies, two pictures must then differ only as an edit would make them differ: by a
+tone curve, by a slight trim, and by one mark at the edge. The less of an edit there is, the more
+exactly they must agree. That keeps apart the slides of one template and the frames of a fixed
+camera, which line up perfectly and differ in one place.
+
+Indexes store hashes, so `perceptual_hash` must never change. The comparison may. Its constants
+were chosen on edited copies of VOC 2007 train, and on drawn slides, pages and camera frames.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+_SIDE = 32  # pixels of the thumbnail that a hash is made from
+_GRID = 8  # cells along a side
+_BITS = 192
+_HASH = np.dtype([("colour", "i1", 8), ("cells", "u1", _GRID**2), ("signs", "u1", _BITS // 8)])
+#: The length of every hash.
+HASH_BYTES = _HASH.itemsize
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
+# The window fades out the edges, where captions go and where a trim moves things most.
+_COSINES = np.cos(np.pi * np.arange(3, 17)[:, None] * _CENTRES) * np.sin(np.pi * _CENTRES) / _SIDE
+_FAINT = 0.02  # grey levels; a smaller coefficient counts as negative, so blank areas are stable
+
+_MOST_FLIPS = 52  # of the signs; unrelated photos differ in 96
+_SORTS, _NEIGHBOURS = 64, 3  # of `copy_groups`
+_BLOCK = 16_384  # pairs that are compared at a time
+
+
+def _mark_places() -> NDArray[np.bool_]:
+    """(6, 64): the cells that one caption or watermark may cover."""
+    places = np.zeros((6, _GRID, _GRID), bool)
+    places[0, 0] = places[1, -1] = True
+    places[2, :2, :2] = places[3, :2, -2:] = places[4, -2:, :2] = places[5, -2:, -2:] = True
+    return places.reshape(6, -1)
+
+
+_MARK_PLACES = _mark_places()
+_UNMARKED = ~_MARK_PLACES.any(0)
+
+
+def perceptual_hash(image: Image.Image) -> bytes:
+    """`HASH_BYTES` bytes that describe an upright RGB picture of any size and proportions."""
+    thumbnail = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=3.0)
+    pixels = np.asarray(thumbnail, np.float64)
+    grey = pixels @ _LUMA
+    tint = pixels[..., ::2] - grey[..., None]  # red and blue, less the brightness
+    half, cell = _SIDE // 2, _SIDE // _GRID
+    colour = tint.reshape(2, half, 2, half, 2).mean((1, 3)) / 2
+    cells = grey.reshape(_GRID, cell, _GRID, cell).mean((1, 3))
+    detail = _COSINES @ (grey - grey.mean()) @ _COSINES.T
+    return (
+        colour.round().astype(np.int8).tobytes()
+        + cells.round().astype(np.uint8).tobytes()
+        + np.packbits(detail.ravel()[:_BITS] > _FAINT).tobytes()
+    )
+
+
+def _parse(hashes: Sequence[bytes]) -> NDArray[np.void]:
+    return np.frombuffer(b"".join(hashes), _HASH).reshape(len(hashes))
+
+
+def _flips(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The Hamming distances between (..., 24) packed signs."""
+    counts = np.bitwise_count(a.view(np.uint64) ^ b.view(np.uint64))
+    return counts[..., 0] + counts[..., 1] + counts[..., 2]
+
+
+def _edit_effects(cells: NDArray[np.float32]) -> NDArray[np.float32]:
+    """How (n, 64) cells change under each of seven small edits, to first order: (n, 7, 64).
+
+    Three edits make a quadratic tone curve. Four move and stretch the picture along each axis.
+    """
+    down, across = np.gradient(cells.reshape(-1, _GRID, _GRID), axis=(1, 2))
+    offset = np.linspace(-1, 1, _GRID, dtype=np.float32)
+    moves = np.stack([down, across, down * offset[:, None], across * offset], 1)
+    level = cells - cells.mean(1, keepdims=True)
+    tones = np.stack([np.full_like(level, 100), level, level**2 / 255], 1)
+    return np.concatenate([tones, moves.reshape(-1, 4, _GRID**2)], 1)
+
+
+def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.bool_]:
+    """Whether a light edit accounts for the difference within each of n pairs of hashes."""
+    change = a["cells"].astype(np.float32) - b["cells"]
+    cells = b["cells"] + change / 2
+    effects = _edit_effects(cells)
+    known = effects[..., _UNMARKED]
+    normal = known @ known.mT + 100 * np.eye(7, dtype=np.float32)
+    amounts = np.linalg.solve(normal, known @ change[:, _UNMARKED, None])
+    parts = amounts * effects
+    toned, moved = parts[:, :3].sum(1), parts[:, 3:].sum(1)
+    tone, move = (np.sqrt(np.square(x[:, _UNMARKED]).mean(1)) for x in (toned, moved))
+    contrast = cells.std(1)
+    allowed = 2 + 0.3 * tone + 3 * move
+    unexplained = np.abs(change - toned - moved) > allowed[:, None]
+    one_mark = ~(unexplained[:, None] & ~_MARK_PLACES).any(2).all(1)
+    tint = np.abs(a["colour"].astype(np.float32) - b["colour"]).max(1)
+    return one_mark & (tone <= 2 + 1.5 * contrast) & (tint <= 2 + 0.3 * tone + move)
+
+
+def _confirmed(
+    a: NDArray[np.void], b: NDArray[np.void], rows: NDArray[np.intp], columns: NDArray[np.intp]
+) -> NDArray[np.bool_]:
+    """Whether each `a[rows[i]]` is a copy of `b[columns[i]]`."""
+    copies = np.empty(len(rows), bool)
+    for start in range(0, len(rows), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        copies[block] = _differ_by_an_edit(a[rows[block]], b[columns[block]])
+    return copies
+
+
+def are_copies(a: Sequence[bytes], b: Sequence[bytes]) -> NDArray[np.bool_]:
+    """Which pictures are copies of which: resized, recompressed or lightly edited.
+
+    Args:
+        a, b: Results of `perceptual_hash`. Either may be empty.
+
+    Returns:
+        (len(a), len(b)) bool. Swapping the arguments transposes it.
+    """
+    first, second = _parse(a), _parse(b)
+    copies = np.zeros((len(a), len(b)), bool)
+    step = max(1, 64 * _BLOCK // max(1, len(b)))
+    for start in range(0, len(a), step):
+        flips = _flips(first["signs"][start : start + step, None], second["signs"])
+        rows, columns = np.nonzero(flips <= _MOST_FLIPS)
+        rows += start
+        copies[rows, columns] = _confirmed(first, second, rows, columns)
+    return copies
+
+
+def _join(groups: NDArray[np.intp], a: NDArray[np.intp], b: NDArray[np.intp]) -> None:
+    """Merge the group of each `a[i]` with that of `b[i]`. A group is named by its lowest member."""
+    while (groups[a] != groups[b]).any():
+        ends = np.stack([groups[a], groups[b]])
+        np.minimum.at(groups, ends.max(0), ends.min(0))
+        while (groups != groups[groups]).any():
+            groups[:] = groups[groups]
+
+
+def copy_groups(hashes: Sequence[bytes]) -> list[int]:
+    """Group pictures with their copies, and with the copies of those, in O(n log n) time.
+
+    The hashes are sorted many times, each time by other signs, and neighbours are compared. Among
+    very many pictures this can miss a heavily edited copy that `are_copies` would find.
+
+    Args:
+        hashes: Results of `perceptual_hash`.
+
+    Returns:
+        A group number for each hash. Groups are numbered from 0, in order of first appearance.
+    """
+    distinct = {value: row for row, value in enumerate(sorted(set(hashes)))}
+    parsed = _parse(list(distinct))
+    signs = np.ascontiguousarray(parsed["signs"])
+    bits = np.unpackbits(signs, axis=1)
+    groups = np.arange(len(parsed))
+    generator = np.random.default_rng(0)
+    for _ in range(_SORTS):
+        chosen = bits.take(generator.permutation(_BITS)[:64], axis=1)
+        order = np.packbits(chosen, axis=1).view(">u8")[:, 0].argsort(kind="stable")
+        ordered = signs[order]
+        for gap in range(1, _NEIGHBOURS + 1):
+            a, b = order[:-gap], order[gap:]
+            near = (_flips(ordered[:-gap], ordered[gap:]) <= _MOST_FLIPS) & (groups[a] != groups[b])
+            a, b = a[near], b[near]
+            copies = _confirmed(parsed, parsed, a, b)
+            _join(groups, a[copies], b[copies])
+    numbers: dict[int, int] = {}
+    return [numbers.setdefault(groups[distinct[value]], len(numbers)) for value in hashes]
