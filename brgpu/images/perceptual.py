@@ -30,8 +30,13 @@ _CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
 _COSINES = np.cos(np.pi * np.arange(3, 17)[:, None] * _CENTRES) * np.sin(np.pi * _CENTRES) / _SIDE
 _FAINT = 0.02  # grey levels; a smaller coefficient counts as negative, so blank areas are stable
 
-_MOST_FLIPS = 52  # of the signs; unrelated photos differ in 96
-_SORTS, _NEIGHBOURS = 64, 3  # of `copy_groups`
+# How many signs may differ between copies. Unrelated photos differ in 96, and pages of text in 80.
+_MOST_FLIPS = 44
+_ALIGNED_FLIPS = 24  # if neither is trimmed
+_MARKED_FLIPS = 14  # if one has a caption or a watermark
+_ROUNDING = 0.5  # grey levels: the most that rounding adds to the median difference between cells
+_SORTS = 64
+_NEIGHBOURS = 3  # that each hash is compared with after each sort
 _BLOCK = 16_384  # pairs that are compared at a time
 
 
@@ -74,36 +79,50 @@ def _flips(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return counts[..., 0] + counts[..., 1] + counts[..., 2]
 
 
-def _edit_effects(cells: NDArray[np.float32]) -> NDArray[np.float32]:
-    """How (n, 64) cells change under each of seven small edits, to first order: (n, 7, 64).
+def _tone_change(cells: NDArray[np.float32], change: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The part of the (n, 64) `change` to `cells` that a quadratic tone curve accounts for.
 
-    Three edits make a quadratic tone curve. Four move and stretch the picture along each axis.
+    The fit minimises absolute errors, by reweighting, so that a change in one place cannot bend it.
     """
-    down, across = np.gradient(cells.reshape(-1, _GRID, _GRID), axis=(1, 2))
-    offset = np.linspace(-1, 1, _GRID, dtype=np.float32)
-    moves = np.stack([down, across, down * offset[:, None], across * offset], 1)
     level = cells - cells.mean(1, keepdims=True)
-    tones = np.stack([np.full_like(level, 100), level, level**2 / 255], 1)
-    return np.concatenate([tones, moves.reshape(-1, 4, _GRID**2)], 1)
+    terms = np.stack([np.full_like(level, 100), level, level**2 / 255], 1)
+    ridge = 10 * np.eye(3, dtype=np.float32)  # a flat picture does not determine a curve
+    toned = np.zeros_like(change)
+    for _ in range(4):
+        weighted = terms * (_UNMARKED / np.maximum(1, np.abs(change - toned)))[:, None]
+        amounts = np.linalg.solve(weighted @ terms.mT + ridge, weighted @ change[..., None])
+        toned = (amounts.mT @ terms)[:, 0]
+    return toned
 
 
 def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.bool_]:
-    """Whether a light edit accounts for the difference within each of n pairs of hashes."""
+    """Whether a light edit accounts for the difference within each of n pairs of hashes.
+
+    All amounts are in grey levels, from 0 to 255.
+    """
     change = a["cells"].astype(np.float32) - b["cells"]
     cells = b["cells"] + change / 2
-    effects = _edit_effects(cells)
-    known = effects[..., _UNMARKED]
-    normal = known @ known.mT + 100 * np.eye(7, dtype=np.float32)
-    amounts = np.linalg.solve(normal, known @ change[:, _UNMARKED, None])
-    parts = amounts * effects
-    toned, moved = parts[:, :3].sum(1), parts[:, 3:].sum(1)
-    tone, move = (np.sqrt(np.square(x[:, _UNMARKED]).mean(1)) for x in (toned, moved))
+    toned = _tone_change(cells, change)
+    errors = np.abs(change - toned)
     contrast = cells.std(1)
-    allowed = 2 + 0.3 * tone + 3 * move
-    unexplained = np.abs(change - toned - moved) > allowed[:, None]
-    one_mark = ~(unexplained[:, None] & ~_MARK_PLACES).any(2).all(1)
-    tint = np.abs(a["colour"].astype(np.float32) - b["colour"]).max(1)
-    return one_mark & (tone <= 2 + 1.5 * contrast) & (tint <= 2 + 0.3 * tone + move)
+    tone = np.sqrt(np.square(toned[:, _UNMARKED]).mean(1))
+    # A trim disturbs most cells, whereas an animal or another line of text disturbs a few.
+    trim = np.maximum(0, np.median(errors[:, _UNMARKED], axis=1) - _ROUNDING)
+    flips = _flips(a["signs"], b["signs"])
+    is_light = (tone <= 4 + 1.5 * contrast) & (trim <= 0.5 + 0.2 * contrast)
+    same_detail = flips <= _ALIGNED_FLIPS + 20 * trim
+
+    colours = np.stack([a["colour"], b["colour"]]).astype(np.float32)
+    saturation = np.abs(colours).max((0, 2))
+    same_colour = np.ptp(colours, axis=0).max(1) <= 3 + 0.15 * (tone + saturation) + trim
+
+    clipping = tone[:, None] * np.square(cells / 128 - 1)  # at black and white, a curve fits badly
+    unexplained = errors > (2.3 + 0.2 * tone + 40 * trim)[:, None] + clipping
+    in_one_place = ~(unexplained[:, None] & ~_MARK_PLACES).any(2).all(1)
+    # Where the middle is blank, writing at the edge is the picture's content, and not a mark.
+    has_middle = cells[:, _UNMARKED].std(1) > 2
+    only_marked = in_one_place & has_middle & (flips <= _MARKED_FLIPS)
+    return is_light & same_detail & same_colour & (only_marked | ~unexplained.any(1))
 
 
 def _confirmed(
