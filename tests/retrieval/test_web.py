@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
@@ -17,6 +18,7 @@ import brgpu
 
 pytest.importorskip("httpx")
 
+from brgpu.images.load import longest_side
 from brgpu.retrieval.web import fetch, http
 from brgpu.retrieval.web.sources import Brave, Commons, Openverse, SearXNG, web_source
 
@@ -90,6 +92,8 @@ class Handler(BaseHTTPRequestHandler):
             noise = np.random.default_rng(int(query["n"])).integers(0, 255, (48, 48), np.uint8)
             Image.fromarray(noise).save(buffer := io.BytesIO(), "PNG")
             status, body = 200, buffer.getvalue()
+        elif url.path == "/status":
+            status, body, headers = int(query["is"]), b"", {"Retry-After": "900"}
         elif url.path == "/redirect":
             status, body, headers = 302, b"", {"Location": query["to"]}
         else:
@@ -103,6 +107,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
+    def do_CONNECT(self):
+        self.server.seen.append((self.path, {}, self.headers))
+        self.send_error(403)
+
     def log_message(self, *_):
         pass
 
@@ -111,7 +119,11 @@ class Handler(BaseHTTPRequestHandler):
 def serve(monkeypatch):
     """Start servers. Of their addresses, 127.0.0.1 and 127.0.0.3 count as public."""
     servers = []
-    monkeypatch.setattr(http, "is_public", lambda address: address in ("127.0.0.1", "127.0.0.3"))
+    monkeypatch.setattr(
+        http, "is_public", lambda address: str(ip_address(address)) in ("127.0.0.1", "127.0.0.3")
+    )
+    for name in ("BRGPU_CONTACT", "OPENVERSE_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("no_proxy", "*")
 
     def start(host="127.0.0.1"):
@@ -131,6 +143,31 @@ def serve(monkeypatch):
         server.released.set()
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def proxy(serve, monkeypatch):
+    """A proxy that answers for every host itself. `looked_up` lists the local look-ups."""
+    server = serve()
+    server.looked_up = []
+    resolve = socket.getaddrinfo
+
+    def look_up(host, *args, **options):
+        if host != "127.0.0.1":
+            server.looked_up.append(host)
+        if host not in ("127.0.0.1", "direct.test"):
+            raise socket.gaierror
+        return resolve("127.0.0.1", *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setenv("no_proxy", "direct.test")
+    for name in ("http_proxy", "https_proxy"):
+        monkeypatch.setenv(name, server.base)
+    return server
+
+
+def photos(source):
+    return list(fetch.web_photos(source, "noise", longest_side(48)))
 
 
 @pytest.fixture
@@ -184,6 +221,7 @@ def test_no_results_offline_a_bad_key_and_a_quota_read_differently(serve):
         (Commons, (200, {"error": {"info": "Search is busy"}}, {}), "Search is busy"),
         (Commons, (200, b"<html>", {}), "does not describe"),
         (Commons, (500, b"", {}), "HTTP 500"),
+        (SearXNG, (503, b"", {"Retry-After": "61"}), "busy.*in 61 s"),
         (SearXNG, (403, b"", {}), "search.formats"),
         (SearXNG, (429, b"", {}), "limiter"),
         (
@@ -218,7 +256,96 @@ def test_the_first_200_are_kept_and_the_key_stays_with_the_service(serve, index,
     monkeypatch.setattr(fetch, "KEPT", 30)
     concept = index.learn("noise", web=f"openverse:{server.base}")
     assert len(concept.positives) == 30
-    assert {path for path, _, headers in server.seen if "secret" in str(headers)} == {"/v1/images/"}
+    assert {path for path, _, headers in server.seen if "secret" in str(headers)} == {
+        "/v1/images/",
+        "/image",
+    }
+
+
+@pytest.mark.parametrize("kind", [Openverse, Brave])
+def test_only_openverses_own_thumbnails_get_a_key(serve, kind):
+    server, other_port, other_host = serve(), serve(), serve("127.0.0.3")
+    server.links = [
+        server.links[0],
+        other_port.links[1],
+        other_host.links[2],
+        f"{server.base}/redirect?to={other_port.links[3]}",
+        f"{server.base}/redirect?to={other_host.links[4]}",
+    ]
+    assert len(photos(kind(server.base, "secret"))) == 5
+    assert not any("secret" in str(seen[2]) for seen in other_port.seen + other_host.seen)
+    sent = {"secret" in str(headers) for path, _, headers in server.seen if path not in APIS}
+    assert sent == {kind is Openverse}
+
+
+def test_wikimedia_is_never_asked_without_a_contact(serve, monkeypatch):
+    server = serve()
+    server.links = server.links[:2]
+    monkeypatch.setattr(Commons, "default_base", server.base)
+    for unusable in ("", " ", "two\nlines"):
+        monkeypatch.setenv("BRGPU_CONTACT", unusable)
+        with pytest.raises(brgpu.BrgpuError, match="BRGPU_CONTACT"):
+            photos(Commons())
+    assert not server.seen
+    monkeypatch.setenv("BRGPU_CONTACT", "me@example.org")
+    assert len(photos(Commons())) == 2
+    agents = [headers["User-Agent"] for *_, headers in server.seen]
+    assert agents == [f"brgpu/{brgpu.__version__} (me@example.org)"] * 3
+
+
+@pytest.mark.parametrize("status", [403, 429])
+@pytest.mark.parametrize(
+    ("kind", "variable"), [(Commons, "BRGPU_CONTACT"), (Openverse, "OPENVERSE_TOKEN")]
+)
+def test_a_refusal_names_the_variable_that_helps(serve, kind, variable, status, caplog):
+    server, refuser = serve(), serve("127.0.0.3")
+    server.script = [(status, b"<html>", {"Retry-After": "900"})]
+    with pytest.raises(brgpu.BrgpuError, match=variable):
+        photos(kind(server.base))
+    server.links = [f"{refuser.base}/status?is={status}&n={n}" for n in range(9)]
+    with pytest.raises(brgpu.BrgpuError, match=f"None of the 9 .*: 9.*{variable}"):
+        photos(kind(server.base))
+    server.links.append(f"{server.base}/image?n=0")
+    assert len(photos(kind(server.base))) == 1
+    assert variable in caplog.text
+
+
+def test_behind_a_proxy_no_name_is_looked_up_and_private_links_stay_refused(
+    serve, proxy, caplog, tmp_path
+):
+    private = serve("127.0.0.2")
+    refused = [private.links[0], f"http://localhost:{proxy.server_port}/", tmp_path.as_uri()]
+    proxy.links = [
+        "http://pictures.test/image?n=0",
+        "http://pictures.test/redirect?to=http://more.test/image?n=1",
+        "https://secure.test/image?n=2",
+        *refused,
+        *(f"http://pictures.test/redirect?to={link}" for link in refused),
+    ]
+    assert len(photos(SearXNG("http://search.test"))) == 2
+    assert proxy.looked_up == []
+    hosts = {headers["Host"] for *_, headers in proxy.seen}
+    assert hosts == {"search.test", "pictures.test", "more.test", "secure.test:443"}
+    assert not private.seen
+    for part in ("private address: 4", "not a web address: 2", "refused by the proxy: 1"):
+        assert part in caplog.text
+    with pytest.raises(brgpu.BrgpuError, match="proxy refused"):
+        photos(SearXNG("https://search.test"))
+
+
+def test_a_host_in_no_proxy_is_looked_up_once_and_asked_directly(serve, proxy):
+    direct = serve()
+    proxy.links = [f"http://direct.test:{direct.server_port}/image?n=0"]
+    assert len(photos(SearXNG("http://search.test"))) == 1
+    assert proxy.looked_up == ["direct.test"]
+    assert [headers["Host"] for *_, headers in direct.seen] == [f"direct.test:{direct.server_port}"]
+
+
+def test_which_hosts_look_public():
+    private = "localhost localhost. a.localhost nas nas.local a.internal 127.1 2130706433 0x7f.0x1"
+    private += " 0177.0.0.1 127.0.0.1. 10.0.0.1 ::1 %6cocalhost.%6cocal"
+    public = ["example.org", "example.org.", "1.example.xn--p1ai", "1.1.1.1"]
+    assert [host for host in private.split() + public if http.looks_public(host)] == public
 
 
 def test_bad_links_are_counted_and_the_rest_is_learned_from(

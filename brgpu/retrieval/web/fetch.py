@@ -21,7 +21,7 @@ from brgpu.features.batches import chunks, extract_all
 from brgpu.images.decode import Fit
 from brgpu.images.load import Photo, load_image
 from brgpu.progress import progress
-from brgpu.retrieval.web.http import Busy, Refused, download, new_client
+from brgpu.retrieval.web.http import Busy, Denied, Refused, download, new_client
 from brgpu.retrieval.web.sources import WebSource
 
 ASKED, KEPT = 300, 200
@@ -35,10 +35,18 @@ log = logging.getLogger("brgpu")
 class _Downloads:
     def __init__(self, source: WebSource, fit: Fit) -> None:
         self.failures: Counter[str] = Counter()
-        self._source, self._fit = source, fit
+        self.denied = False
+        self._source = source
+        self._fit = fit
         self._slots: dict[str, threading.Semaphore] = {}
         self._strikes: Counter[str] = Counter()
+        self._last_strike: dict[str, str] = {}
         self._done = threading.Event()
+
+    def _strike(self, host: str, reason: str) -> str:
+        self._last_strike[host] = reason
+        self._strikes[host] += 1
+        return reason
 
     def _one(self, client: httpx.Client, link: str, folder: str) -> tuple[bytes, Photo] | str:
         """A picture with the digest of its bytes, or why there is none."""
@@ -47,19 +55,23 @@ class _Downloads:
             host = httpx.URL(link).host
             with self._slots.setdefault(host, threading.Semaphore(self._source.per_host)):
                 if self._done.is_set() or self._strikes[host] >= 2:
-                    return "slow host"
-                body = download(client, link, self._done)
+                    return self._last_strike.get(host, "slow host")
+                body = download(client, link, self._source.credentials, self._done)
                 self._strikes[host] = 0
             path = Path(folder, str(threading.get_ident()))
             path.write_bytes(body)
             return hashlib.sha256(body).digest(), load_image(path, self._fit)
-        except (httpx.TimeoutException, Busy) as error:
-            self._strikes[host] += 1
-            return str(error) if isinstance(error, Busy) else "slow host"
+        except httpx.TimeoutException:
+            return self._strike(host, "slow host")
+        except Denied as error:
+            self.denied = True
+            return self._strike(host, str(error)) if isinstance(error, Busy) else str(error)
         except ImageError:
             return "not an image"
         except Refused as error:
             return str(error)
+        except httpx.ProxyError:
+            return "refused by the proxy"
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError):
             return "dead link"
 
@@ -68,7 +80,7 @@ class _Downloads:
         seen = set()
         with (
             tempfile.TemporaryDirectory() as folder,
-            new_client(PATIENCE) as client,
+            new_client(PATIENCE, public_only=True) as client,
             ThreadPoolExecutor(16) as pool,
         ):
             try:
@@ -94,16 +106,14 @@ def web_photos(source: WebSource, text: str, fit: Fit) -> Iterator[Photo]:
             count += 1
             yield photo
     failed = ", ".join(f"{reason}: {n}" for reason, n in downloads.failures.most_common())
+    advice = source.advice() if downloads.denied else ""
     if not count:
         raise BrgpuError(
-            f"None of the {len(links)} pictures from {source.name} could be used ({failed})."
+            f"None of the {len(links)} pictures from {source.name} could be used "
+            f"({failed}).{advice}"
         )
-    log.warning(
-        "Learning from %d pictures from %s%s.",
-        count,
-        source.name,
-        f" (skipped {failed})" if failed else "",
-    )
+    skipped = f" (skipped {failed})" if failed else ""
+    log.warning("Learning from %d pictures from %s%s.%s", count, source.name, skipped, advice)
 
 
 def web_vectors(source: WebSource, text: str, encoder: Encoder) -> Tensor:

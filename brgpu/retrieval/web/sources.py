@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import httpx
 
 from brgpu.errors import BrgpuError
-from brgpu.retrieval.web.http import Busy, Refused, new_client, patient, read_body
+from brgpu.retrieval.web.http import Busy, Refused, contact, new_client, patient, read_body
 
 _MAX_PAGES = 20
 
@@ -43,6 +43,14 @@ class WebSource(ABC):
     @abstractmethod
     def _pages(self, client: httpx.Client, text: str) -> Iterator[list[str | None]]: ...
 
+    def credentials(self, url: httpx.URL) -> dict[str, str]:
+        """Return the secret headers to send with a download from `url`; by default none."""
+        return {}
+
+    def advice(self) -> str:
+        """Return what a user can do about a refusal, as a sentence after a space, or ""."""
+        return ""
+
     def _get(
         self,
         client: httpx.Client,
@@ -50,8 +58,9 @@ class WebSource(ABC):
         params: dict[str, Any],
         headers: dict[str, str] | None = None,
     ) -> Any:
+        retry = {429, 503} - self.refusals.keys()
         with patient(
-            client, self.base + path, params=params, headers=headers, retry=429 not in self.refusals
+            client, self.base + path, params=params, headers=headers, retry=retry
         ) as reply:
             if (status := reply.status_code) in self.refusals:
                 raise BrgpuError(f"{self.name} {self.refusals[status]}.")
@@ -60,7 +69,8 @@ class WebSource(ABC):
                     f"{self.name} refused the key in {self.key_variable} (HTTP {status})."
                 )
             if status != 200:
-                raise BrgpuError(f"{self.name} refused the search (HTTP {status}).")
+                advice = self.advice() if status in (401, 403) else ""
+                raise BrgpuError(f"{self.name} refused the search (HTTP {status}).{advice}")
             return json.loads(read_body(reply))
 
     def _explained(self, text: str) -> Iterator[list[str | None]]:
@@ -68,9 +78,14 @@ class WebSource(ABC):
             with new_client(timeout=20) as client:
                 yield from islice(self._pages(client, text), _MAX_PAGES)
         except Busy as busy:
+            when = f"try again in {busy.seconds:.0f} s"
+            if busy.status == 503:
+                raise BrgpuError(f"{self.name} is busy; {when}.") from None
             raise BrgpuError(
-                f"The quota at {self.name} is used up; try again in {busy.seconds:.0f} s."
+                f"The quota at {self.name} is used up; {when}.{self.advice()}"
             ) from None
+        except httpx.ProxyError as error:
+            raise BrgpuError(f"The proxy refused to connect to {self.name}: {error}.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise BrgpuError(
                 f"Cannot reach {self.name} ({type(error).__name__}); is this machine offline?"
@@ -104,11 +119,20 @@ class WebSource(ABC):
 
 
 class Commons(WebSource):
-    """Wikimedia Commons. No key is needed."""
+    """Wikimedia Commons. No key is needed, but its User-Agent policy requires `$BRGPU_CONTACT`."""
 
     name, default_base, per_host = "Wikimedia Commons", "https://commons.wikimedia.org", 2
 
+    def advice(self) -> str:
+        """Return a reminder of the contact, by which Wikimedia admits and limits its clients."""
+        return " Wikimedia needs a working e-mail address or URL of yours in BRGPU_CONTACT."
+
     def _pages(self, client: httpx.Client, text: str) -> Iterator[list[str | None]]:
+        if self.base == self.default_base and not contact():  # another wiki has its own rules
+            raise BrgpuError(
+                f"{self.name} requires a contact: put your e-mail address or URL in "
+                "BRGPU_CONTACT. Openverse needs none."
+            )
         query = {
             "action": "query",
             "format": "json",
@@ -125,7 +149,9 @@ class Commons(WebSource):
         while more is not None:
             reply = self._get(client, "/w/api.php", query | more)
             if "error" in reply:
-                raise BrgpuError(f"{self.name} refused the search: {reply['error'].get('info')}")
+                error = reply["error"]
+                advice = self.advice() if error.get("code") == "ratelimited" else ""
+                raise BrgpuError(f"{self.name} refused the search: {error.get('info')}{advice}")
             pages = sorted(reply.get("query", {}).get("pages", []), key=lambda page: page["index"])
             yield [(page.get("imageinfo") or [{}])[0].get("thumburl") for page in pages]
             more = reply.get("continue")
@@ -142,8 +168,21 @@ class Openverse(WebSource):
         super().__init__(base, key)
         self._filter = {"category": "photograph"} if photos else {}
 
+    def credentials(self, url: httpx.URL) -> dict[str, str]:
+        """Return the token for Openverse's own server, which limits thumbnails by token too."""
+        if self._key and _origin(url) == _origin(httpx.URL(self.base)):
+            return {"Authorization": f"Bearer {self._key}"}
+        return {}
+
+    def advice(self) -> str:
+        """Return a reminder of the token, which raises the limits but also expires."""
+        if self._key:
+            return f" Check that the token in {self.key_variable} has not expired."
+        return f" A token in {self.key_variable} raises the limits."
+
     def _pages(self, client: httpx.Client, text: str) -> Iterator[list[str | None]]:
-        size, headers = (50, {"Authorization": f"Bearer {self._key}"}) if self._key else (20, {})
+        size = 50 if self._key else 20
+        headers = self.credentials(httpx.URL(self.base))
         for page in range(1, 240 // size + 1):  # it gives no more for one query
             reply = self._get(
                 client,
@@ -203,6 +242,10 @@ class Brave(WebSource):
             (h.get("thumbnail") or {}).get("src") or (h.get("properties") or {}).get("url")
             for h in reply["results"]
         ]
+
+
+def _origin(url: httpx.URL) -> tuple[str, bytes]:
+    return url.scheme, url.netloc
 
 
 def _plain(text: str) -> str:
