@@ -24,8 +24,8 @@ class _Job:
         self._started, self._cancelled = time.monotonic(), False
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "brgpu.app.page.worker", json.dumps(order)],
-            stdin=subprocess.PIPE,  # closed when the server ends, which ends the worker
-            stdout=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,  # closed when the server ends, which ends the worker
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         self._watcher = threading.Thread(target=self._watch, daemon=True)

@@ -6,6 +6,8 @@ import json
 import os
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from brgpu.errors import BrgpuError
 from brgpu.images.load import longest_side
 from brgpu.progress import progress, watching
 from brgpu.storage.cache import file_digest
+
+_HEARTBEAT_SECONDS = 0.25
 
 
 def _fetch(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
@@ -62,7 +66,14 @@ def _say(**news: Any) -> None:
 
 
 def _leave_with_server() -> None:
-    os.read(0, 1)
+    """End this process once nobody reads its output, to which it adds spaces that JSON ignores.
+
+    Waiting on a pipe would be simpler, but on Windows a pending read hangs the loading of DLLs.
+    """
+    with suppress(OSError):
+        while True:
+            os.write(1, b" ")
+            time.sleep(_HEARTBEAT_SECONDS)
     os._exit(1)
 
 
