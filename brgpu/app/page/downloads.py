@@ -14,14 +14,16 @@ from brgpu.app.page.notes import Topic
 from brgpu.errors import BrgpuError
 
 
-def _zipped(folder: Path) -> Path:
-    with zipfile.ZipFile(
-        target := folder.with_suffix(".zip"), "w", strict_timestamps=False
-    ) as archive:
+def _zipped(folder: Path, top: str) -> Path:
+    """Move a folder's files into `top`.zip beside it, all under one folder named `top`.
+
+    Unpacked among photos, loose files would replace others, and an ignore mark would hide them all.
+    """
+    target = folder.with_name(f"{top}.zip")
+    with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
         for path in sorted(p for p in folder.rglob("*") if p.is_file()):
-            archive.write(
-                path, path.relative_to(folder).as_posix().encode(errors="replace").decode()
-            )
+            name = f"{top}/{path.relative_to(folder).as_posix()}"
+            archive.write(path, name.encode(errors="replace").decode())
             path.unlink()
     return target
 
@@ -42,17 +44,19 @@ def _write(desk: Desk, topic: Topic, kind: str, target: Path, options: dict[str,
     else:
         target = target if kind == "files" else target.with_suffix(f".{kind}")
         desk.best(topic, count, **options).export(target)
-    return _zipped(target) if target.is_dir() else target
+    return target
 
 
 def download(desk: Desk, topic: Topic, kind: str, **options: Any) -> FileResponse:
     """Made in a temporary folder, which goes once the file is sent."""
+    stem = "".join(c if c.isalnum() else "-" for c in topic.name)[:60].strip("-") or "brgpu"
     work = tempfile.TemporaryDirectory()
     try:
         path = _write(desk, topic, kind, Path(work.name, kind), options)
+        if path.is_dir():
+            stem = f"{stem}-{kind}"
+            path = _zipped(path, stem)
     except BaseException:
         work.cleanup()
         raise
-    stem = "".join(c if c.isalnum() else "-" for c in topic.name)[:60].strip("-") or "brgpu"
-    name = f"{stem}-{path.name}" if path.suffix == ".zip" else stem + path.suffix
-    return FileResponse(path, filename=name, background=BackgroundTask(work.cleanup))
+    return FileResponse(path, filename=stem + path.suffix, background=BackgroundTask(work.cleanup))
