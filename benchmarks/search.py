@@ -35,8 +35,13 @@ def _page(index, marks):
     command += ["--device", str(index.device)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            address = server.stdout.readline().split()[-1]
-            client = httpx.Client(base_url=f"{address}api/", timeout=60, trust_env=False)
+            address = httpx.URL(server.stdout.readline().split()[-1])
+            client = httpx.Client(
+                base_url=address.join("api/"),
+                headers={"Authorization": f"Bearer {address.params['token']}"},
+                timeout=60,
+                trust_env=False,
+            )
 
             def begin():
                 path = f"concepts/{client.post('concepts', json={}).json()['id']}/marks"

@@ -1,6 +1,8 @@
 """`brgpu serve`."""
 
+import os
 import socket
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -23,15 +25,32 @@ def _warm_up(index: "brgpu.Index") -> None:
         )
 
 
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise BrgpuError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else an answer waits 40 ms
+    return listener
+
+
+def _address(host: str, port: int, token: str) -> str:
+    """Return the address to open in a browser."""
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}/?token={quote(token)}"
+
+
 def serve(
     index: Annotated[Path, Argument(help="The index folder.")],
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     host: Annotated[
-        str, Option(help="Any address but this machine's own needs a token.")
+        str, Option(help="Any address but this machine's own needs a secret in BRGPU_TOKEN.")
     ] = "127.0.0.1",
-    token: Annotated[
-        str | None, Option(envvar="BRGPU_TOKEN", help="A secret of 16 characters or more.")
-    ] = None,
+    token: Annotated[str | None, Option(hidden=True)] = None,  # refused, with the reason
     notes: Annotated[
         Path | None, Option(help="Where to keep marks and boxes; by default in the index.")
     ] = None,
@@ -46,25 +65,33 @@ def serve(
 
     from brgpu.app.page.api import create_app
     from brgpu.app.page.guard import is_loopback
+    from brgpu.app.page.privacy import MIN_TOKEN_LENGTH, personal_token, protect_output
 
-    if not is_loopback(host) and not token:
-        raise BadParameter(f"Others can reach {host}: give a secret as --token or in BRGPU_TOKEN.")
-    if token is not None and len(token) < 16:
-        raise BadParameter("A token needs 16 characters or more.")
-    opened, options = open_index(index, device), parse_settings(assignments)
-    folder = (notes or opened.path / "page").absolute()
-    app = create_app(opened, folder, token=token, web=web or (), training=options)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise BrgpuError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else an answer waits 40 ms
-    name = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(host, host)
-    address = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}/"
-    print_row(
-        f"{len(opened):,} items on {opened.device}. Open {address}"
-        + (f"?token={quote(token)}" if token else "")
+    if token is not None:
+        raise BadParameter(
+            "Every user can see a command's arguments: put the token in BRGPU_TOKEN."
+        )
+    chosen_token = os.environ.get("BRGPU_TOKEN")
+    # The personal token opens all of this user's indexes, so it never crosses a network.
+    if not (chosen_token or is_loopback(host)):
+        raise BadParameter(f"Others can reach {host}: put a secret token in BRGPU_TOKEN.")
+    if chosen_token and len(chosen_token) < MIN_TOKEN_LENGTH:
+        raise BadParameter(f"BRGPU_TOKEN needs {MIN_TOKEN_LENGTH} characters or more.")
+    opened = open_index(index, device)
+    token = chosen_token or personal_token()
+    app = create_app(
+        opened,
+        (notes or opened.path / "page").absolute(),
+        token=token,
+        any_host=bool(chosen_token),
+        web=web or (),
+        training=parse_settings(assignments),
     )
+    protect_output(sys.stdout)
+    listener = _listen(host, port)
+    address = _address(host, listener.getsockname()[1], token)
+    print_row(f"{len(opened):,} items on {opened.device}. Open {address}")
     threading.Thread(target=_warm_up, args=[opened]).start()
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
+    # An access log would hold the token, which is in every picture's address.
+    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")
+    uvicorn.Server(config).run([listener])

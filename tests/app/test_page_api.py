@@ -1,8 +1,10 @@
-"""The page's JSON API, and who may use it."""
+"""The page's JSON API."""
 
 import csv
 import io
 import os
+import subprocess
+import sys
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,29 +16,9 @@ from PIL import Image
 
 import brgpu
 from brgpu.app.cli import main
-
-httpx = pytest.importorskip("httpx")
-TestClient = pytest.importorskip("fastapi.testclient").TestClient
-
-from brgpu.app.page import guard  # noqa: E402
-from brgpu.app.page.api import create_app  # noqa: E402
-
-TOKEN = "sixteen characters"
-
-
-@pytest.fixture
-def connect(collection):
-    def new(**options):
-        app = create_app(brgpu.Index.open(collection.path), collection.path / "page", **options)
-        return TestClient(app, "http://localhost/api/")
-
-    return new
-
-
-def begin(client, example, text=None):
-    path = f"concepts/{client.post('concepts', json={'text': text}).json()['id']}"
-    assert client.post(f"{path}/uploads", content=Path(example).read_bytes()).is_success
-    return path
+from brgpu.app.page import guard
+from tests.app.conftest import begin, client_of
+from tests.helpers import ROOT
 
 
 def ranking(response):
@@ -143,19 +125,20 @@ def test_other_sites_and_hosts_are_refused(connect):
     )
 
 
-def test_any_other_address_needs_a_token(connect, collection, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["serve", str(collection.path), "--host", "0.0.0.0"])
-    assert "token" in capsys.readouterr().err
-    client = connect(token=TOKEN)
-    assert (
-        client.get("index").status_code
-        == client.get("http://localhost/?token=x").status_code
-        == 401
-    )
-    assert client.get("index", headers={"Authorization": f"Bearer {TOKEN}"}).is_success
-    assert client.get("http://localhost/", params={"token": TOKEN}).is_success
-    assert client.get("index").is_success  # by its cookie
+def test_every_zip_has_one_top_folder_and_hides_no_photos(connect, collection, scenes, tmp_path):
+    client = connect()
+    path = begin(client, scenes.images[0], "a cup?")
+    hit = collection.search(collection.learn(None, scenes.images[0]), 1)[0]
+    client.put(f"{path}/boxes/{hit.key}", json={"boxes": [[5, 2, 30, 40]]})
+    for kind in ("files", "coco", "voc", "yolo"):
+        archive = zipfile.ZipFile(io.BytesIO(client.get(f"{path}/export/{kind}").content))
+        assert {name.split("/")[0] for name in archive.namelist()} == {f"a-cup-{kind}"}
+        archive.extractall(tmp_path / ("photos" if kind == "files" else "boxes"))
+    for folder in (tmp_path / "boxes").iterdir():
+        (boxes,) = brgpu.Dataset.open(folder).boxes
+        assert boxes.tolist() == [pytest.approx([5, 2, 30, 40], abs=0.01)]
+    again = brgpu.Index.build(tmp_path / "photos", tmp_path / "again", encoder=collection.encoder)
+    assert {hit.path for hit in again.items()} == {hit.path for hit in collection.items()}
 
 
 def test_exports_keep_awkward_names(connect, collection, scenes):
@@ -182,9 +165,26 @@ def test_a_job_can_fail_or_be_cancelled(connect, collection, scenes):
     assert (job["state"], "no detector yet" in job["error"]) == ("failed", True)
 
 
+def test_the_worker_leaves_stdin_alone_and_ends_with_its_reader():
+    endless_job = (
+        "import brgpu, threading; from brgpu.app.page import worker;"
+        "brgpu.Index.open = lambda *_, **__: threading.Event().wait(); worker.main()"
+    )
+    command = [sys.executable, "-c", endless_job, '{"index": "", "device": "cpu"}']
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as worker:
+        try:
+            worker.stdin.close()  # a pending read would return, and end the worker
+            assert worker.stdout.read(3) == b"   "
+            worker.stdout.close()  # as the server's death does
+            assert worker.wait(60) == 1
+        finally:
+            worker.kill()
+
+
 def test_eight_clients_at_once_get_their_own_answers(serve, collection, scenes):
     def person(number):
-        with httpx.Client(base_url=f"{address}api/", timeout=60, trust_env=False) as client:
+        with client_of(address) as client:
             path, marks = begin(client, scenes.images[number]), hits[number : number + 15 : 3]
             for hit in marks:
                 answer = client.post(f"{path}/marks", json={hit.key: "right"})

@@ -4,6 +4,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import httpx
 import pytest
 
 import brgpu
@@ -84,7 +85,9 @@ def test_from_a_picture_to_exported_boxes(page, serve, collection, scenes, tmp_p
         page.select_option("#export [name=kind]", "coco")
         with page.expect_download() as download:
             page.get_by_text("Download").click()
-        zipfile.ZipFile(download.value.path()).extractall(tmp_path / "out")
+        zipfile.ZipFile(download.value.path()).extractall(tmp_path / "zip")
+    (top,) = (tmp_path / "zip").iterdir()
+    top.rename(tmp_path / "out")
     saved = coco.COCO(tmp_path / "out/annotations.json")
     assert [category["name"] for category in saved.cats.values()] == ["<b>cup</b>"]
     truth = {Path(entry.image).name: entry for entry in scenes.entries}
@@ -97,6 +100,34 @@ def test_from_a_picture_to_exported_boxes(page, serve, collection, scenes, tmp_p
         for name, boxes in exported.items()
         if "cup" in name
     )
+
+
+def test_a_tab_and_a_bookmark_outlive_a_restart_and_a_stranger_sees_nothing(
+    page, serve, collection, scenes
+):
+    with serve(collection) as address:
+        page.goto(address)
+        page.set_input_files("#files", scenes.images[0])
+        for picture in (".tile img", "#examples img"):
+            page.wait_for_selector(picture).evaluate("image => image.decode()")
+        bookmark = page.url
+        assert bookmark == str(httpx.URL(address).join("/#1"))
+        assert page.context.cookies() == []
+    with serve(collection, "--port", str(httpx.URL(address).port)):
+        tile(page, scenes.images[4]).get_by_label("Mark wrong").click()
+        expect(page.locator("#tally")).to_have_text("0 right · 1 wrong")
+        page.goto("about:blank")
+        page.goto(bookmark)
+        expect(page.locator("#tally")).to_have_text("0 right · 1 wrong")
+        with page.expect_response("**/video?*") as video:
+            tile(page, "clip.mp4").first.locator(".frame").click()
+        page.locator("#picture").evaluate("image => image.decode()")
+        assert video.value.status == 206
+
+        stranger = page.context.browser.new_page()
+        stranger.goto(bookmark)
+        expect(stranger.locator("#reason")).to_contain_text("address that brgpu serve printed")
+        expect(stranger.locator(".tile")).to_have_count(0)
 
 
 def test_by_keyboard_alone(page, serve, collection, scenes):

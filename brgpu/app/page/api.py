@@ -22,6 +22,7 @@ from brgpu.app.page.downloads import download
 from brgpu.app.page.guard import Guard
 from brgpu.app.page.jobs import Jobs
 from brgpu.app.page.notes import Example, Topic
+from brgpu.app.page.privacy import protect_notes
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.features.colours import COLOURS
 from brgpu.images.load import image_size, load_image, longest_side
@@ -232,22 +233,25 @@ def create_app(
     index: brgpu.Index,
     folder: Path,
     *,
-    token: str | None = None,
+    token: str,
+    any_host: bool = False,
     web: Sequence[str] = (),
     training: dict[str, Any] | None = None,
 ) -> FastAPI:
     """The page for an index, with its notes in `folder`.
 
     Args:
+        token: The secret that every request must give, unless it is for the page's own code.
+        any_host: Whether to answer to host names other than this machine's loopback names.
         web: Sources of examples to offer, beside those that need no account.
         training: Options of `Detector.train`.
     """
     app = FastAPI(title="brgpu", docs_url=None, redoc_url=None, openapi_url="/api/openapi.json")
-    desk, jobs, sources = (
-        Desk(index, folder),
-        Jobs(),
-        [*dict.fromkeys([*web, "commons", "openverse"])],
-    )
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    desk = Desk(index, folder)
+    protect_notes(folder)
+    jobs = Jobs()
+    sources = [*dict.fromkeys([*web, "commons", "openverse"])]
     notes = desk.notes
 
     def described(topic: Topic) -> dict[str, Any]:
@@ -327,5 +331,6 @@ def create_app(
     _add_evidence(app, desk, described)
     _add_feedback(app, desk, described)
     app.mount("/", StaticFiles(directory=_STATIC, html=True))
-    app.add_middleware(Guard, token=token)
+    public_paths = {"/", *(f"/{file.name}" for file in _STATIC.iterdir())}
+    app.add_middleware(Guard, token=token, public_paths=public_paths, any_host=any_host)
     return app

@@ -3,11 +3,12 @@
 import ipaddress
 import re
 import secrets
+from collections.abc import Collection
 from contextlib import suppress
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from fastapi import HTTPException, Request
-from fastapi.responses import JSONResponse, RedirectResponse, Response
+from fastapi.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_UPLOAD = 512 * 10**6
@@ -28,44 +29,73 @@ def is_loopback(host: str | None) -> bool:
     return host == "localhost"
 
 
+def _is_from_another_site(request: Request) -> bool:
+    origin = request.headers.get("origin")
+    if origin and origin.partition("://")[2] != request.headers.get("host"):
+        return True
+    follows_link = request.method == "GET" and request.scope["path"] == "/"
+    return request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and not follows_link
+
+
+def _host_name(request: Request) -> str:
+    host = request.headers.get("host", "").lower()
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+
+
 class Guard:
-    """Without a `token`, only requests addressed to this machine pass. Other sites' never do."""
+    """Middleware that refuses requests without the token, from other sites, or over the size limit.
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+    A request gives the token as `Authorization: Bearer`, or a GET as `?token=`, which is all that
+    a link, an `<img>` or a `<video>` can send. There is no cookie, because a browser would send it
+    to every port of this machine, and so to other users' servers.
 
-    def _knows(self, offered: str | None) -> bool:
-        given, token = ((text or "").encode(errors="replace") for text in (offered, self._token))
-        return secrets.compare_digest(given, token)
+    Args:
+        public_paths: What can be read without the token: the page's own code, which a bookmark
+            must load before the browser can send the token that it has stored.
+        any_host: Whether to answer to host names other than this machine's loopback names.
+    """
 
-    def _answer(self, request: Request) -> Response | None:
-        """The response to a request that is not to go on."""
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        home = request.scope["path"] == "/" and request.method == "GET"  # a link may lead here
-        if (origin and origin.partition("://")[2] != host) or (
-            request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and not home
-        ):
-            return JSONResponse({"detail": "Requests from other sites are refused."}, 403)
-        if self._token is None:
-            refusal = {"detail": "Use localhost, or start the server with a token."}
-            return None if is_loopback(name.lower()) else JSONResponse(refusal, 403)
-        cookie = f"brgpu-{(request.scope.get('server') or ('', 0))[1]}"
-        if home and self._knows(request.query_params.get("token")):
-            answer = RedirectResponse("/")
-            answer.set_cookie(cookie, quote(self._token), httponly=True, samesite="lax")
-            return answer
+    def __init__(
+        self, app: ASGIApp, token: str, public_paths: Collection[str], any_host: bool
+    ) -> None:
+        self._app = app
+        self._token = token.encode(errors="replace")
+        self._public_paths = public_paths
+        self._any_host = any_host
+
+    def _is_token(self, offered: str) -> bool:
+        return secrets.compare_digest(offered.encode(errors="replace"), self._token)
+
+    def _is_authorised(self, request: Request) -> bool:
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if self._knows(bearer) or self._knows(unquote(request.cookies.get(cookie, ""))):
-            return None
-        return JSONResponse(
-            {"detail": "Open the address with ?token=..., as the server printed it."}, 401
-        )
+        if self._is_token(bearer) or self._is_token(unquote(bearer)):  # or as in the address
+            return True
+        if request.method not in ("GET", "HEAD"):
+            return False
+        if "token" in request.query_params:
+            return self._is_token(request.query_params["token"])
+        return request.scope["path"] in self._public_paths
+
+    def _refusal(self, request: Request) -> Response | None:
+        """Return the response to a request that must not go on, or None to one that may."""
+        if _is_from_another_site(request):
+            return JSONResponse({"detail": "Requests from other sites are refused."}, 403)
+        if not (self._any_host or is_loopback(_host_name(request))):
+            detail = "Use localhost, or start the server with a secret in BRGPU_TOKEN."
+            return JSONResponse({"detail": detail}, 403)
+        if not self._is_authorised(request):
+            detail = (
+                "Open the address that brgpu serve printed, with its ?token=. "
+                "A program sends that token as Authorization: Bearer."
+            )
+            return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
+        return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        limit, received = MAX_UPLOAD if _UPLOAD.fullmatch(scope["path"]) else _MAX_JSON, 0
+        limit = MAX_UPLOAD if _UPLOAD.fullmatch(scope["path"]) else _MAX_JSON
+        received = 0
 
         async def limited() -> Message:
             nonlocal received
@@ -79,4 +109,4 @@ class Guard:
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
-        await (self._answer(Request(scope)) or self._app)(scope, limited, marked)
+        await (self._refusal(Request(scope)) or self._app)(scope, limited, marked)

@@ -8,6 +8,18 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
+// The token moves from the address to localStorage, which only this host and port can read.
+const address = new URL(location);
+if (address.searchParams.has("token")) {
+  localStorage.setItem("token", address.searchParams.get("token"));
+  address.searchParams.delete("token");
+  history.replaceState(null, "", address);
+}
+const token = () => localStorage.getItem("token") ?? "";
+
+// The address of a picture or video. Those elements cannot send a header, so it holds the token.
+export const mediaUrl = (path, query = {}) => `api/${path}?${new URLSearchParams({ ...query, token: token() })}`;
+
 let lasting = false; // news that something was not saved stays until it is dismissed
 
 export function complain(error) {
@@ -35,7 +47,7 @@ export async function request(method, path, body, { quiet = false } = {}) {
     const response = await fetch(`api/${path}`, {
       method,
       body: json ? JSON.stringify(body) : body,
-      headers: json ? { "Content-Type": "application/json" } : {},
+      headers: { Authorization: `Bearer ${encodeURIComponent(token())}`, ...(json && { "Content-Type": "application/json" }) },
     }).catch(() => {
       throw new Error("The server does not answer. Is brgpu serve still running?");
     });

@@ -1,6 +1,6 @@
 // The endless grid of hits, and marking them.
 
-import { $, api, clock, complain, inTurn, itemPath, make, shortcut } from "./common.js";
+import { $, api, clock, complain, inTurn, itemPath, make, mediaUrl, shortcut } from "./common.js";
 
 const PAGE = 60;
 const EMPTY = {
@@ -124,7 +124,7 @@ export class Grid {
   #tile(hit) {
     const frame = make("div", { className: "frame" });
     const onerror = () => frame.classList.add("gone");
-    frame.append(make("img", { src: `api/${itemPath(hit.key)}/thumbnail`, alt: "", loading: "lazy", draggable: false, onerror }));
+    frame.append(make("img", { src: mediaUrl(`${itemPath(hit.key)}/thumbnail`), alt: "", loading: "lazy", draggable: false, onerror }));
     if (hit.time !== null) frame.append(make("span", { className: "when" }, `▶ ${clock(hit.time)}`));
     const button = (verdict, className, sign) =>
       make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, tile.hit.mark === verdict ? null : verdict) }, sign);

@@ -1,6 +1,6 @@
 // The page: one concept at a time, named by the address, so that tabs and reloads keep their own.
 
-import { $, api, inTurn, itemPath, make, plural, request, shortcut } from "./common.js";
+import { $, api, inTurn, itemPath, make, mediaUrl, plural, request, shortcut } from "./common.js";
 import { Grid } from "./grid.js";
 import { Viewer } from "./viewer.js";
 
@@ -27,7 +27,7 @@ function showExamples() {
   if ($("examples").shown === shown) return;
   $("examples").shown = shown;
   $("examples").replaceChildren(...concept.examples.map((example) => {
-    const picture = make("img", { src: `api/${own(`/examples/${example.id}/thumbnail`)}?${example.crop}`, alt: "Crop this example" });
+    const picture = make("img", { src: mediaUrl(own(`/examples/${example.id}/thumbnail`), { crop: example.crop }), alt: "Crop this example" });
     const strike = async () => {
       await change("PUT", `/examples/${example.id}`, { crop: example.crop, struck: !example.struck });
       await rank();
@@ -173,7 +173,7 @@ async function showSenses() {
     };
     return make("button", { onclick, ariaPressed: concept.sense === sense, ariaLabel: sense === null ? null : `Meaning ${sense + 1}` }, ...content);
   };
-  const pictures = (keys) => keys.map((key) => make("img", { src: `api/${itemPath(key)}/thumbnail`, alt: "" }));
+  const pictures = (keys) => keys.map((key) => make("img", { src: mediaUrl(`${itemPath(key)}/thumbnail`), alt: "" }));
   const choices = senses.length > 1 ? senses.map((keys, i) => button(i, ...pictures(keys))) : [];
   $("senses").replaceChildren(button(null, choices.length ? "All meanings" : "The hits show only one meaning"), ...choices);
   $("senses").hidden = false;

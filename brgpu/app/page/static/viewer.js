@@ -1,7 +1,7 @@
 // The large view: of a hit, to judge and box it, or of an example, to crop it.
 
 import { Editor } from "./boxes.js";
-import { $, api, clock, inTurn, itemPath, shortcut } from "./common.js";
+import { $, api, clock, inTurn, itemPath, mediaUrl, shortcut } from "./common.js";
 
 const KEYS = { arrowleft: "previous", arrowright: "next", y: "right", n: "wrong", u: "undo", p: "play", b: "add-box", c: "crop", x: "reject", a: "accept" };
 const HOW = "Drag to draw a box round each one. On a chosen box, arrows move, Shift and arrows resize, and Delete removes.";
@@ -61,7 +61,7 @@ export class Viewer {
     const opening = (this.opening = Symbol()), picture = $("picture");
     $("caption").textContent = caption;
     picture.style.visibility = "hidden";
-    picture.src = `api/${path}/picture`;
+    picture.src = mediaUrl(`${path}/picture`);
     this.editor.show(null);
     if (!$("viewer").open) $("viewer").showModal();
     $("backdrop").focus();
@@ -107,7 +107,7 @@ export class Viewer {
     video.hidden = !on;
     $("canvas").hidden = on;
     $("play").firstChild.textContent = on ? "Show the frame " : "Play ";
-    if (on) video.src = `api/${itemPath(this.hit.key)}/video#t=${this.hit.time}`;
+    if (on) video.src = mediaUrl(`${itemPath(this.hit.key)}/video`) + `#t=${this.hit.time}`;
     else video.pause();
     if (this.hit) this.#refresh();
   }
