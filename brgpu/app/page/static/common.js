@@ -32,6 +32,7 @@ addEventListener("unhandledrejection", (event) => {
   event.preventDefault();
   complain(event.reason);
 });
+addEventListener("error", ({ error }) => error && complain(error)); // as when the first request is refused
 $("dismiss").onclick = () => {
   lasting = false;
   $("alert").hidePopover();
