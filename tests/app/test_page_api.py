@@ -206,9 +206,9 @@ def test_an_index_gives_background_and_a_shortlist_to_the_commands(
     with pytest.raises(SystemExit, match="0"):
         main([*map(str, command), "-k", "3", "--export", "voc", "--out", str(tmp_path / "boxes")])
     found = brgpu.Dataset.open(tmp_path / "boxes")
-    assert {Path(p).name for p in found.images} == {
-        Path(h).name for h in collection.search(concept, 3)
-    }
+    shortlist = detector.detect(collection.search(concept, 3))
+    with_boxes = {Path(result.image).name for result in shortlist if len(result)}
+    assert {Path(p).name for p in found.images} == with_boxes
     command = [
         "train",
         tmp_path / "boxes",
