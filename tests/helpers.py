@@ -59,6 +59,25 @@ def write_voc(folder, **splits):
     return folder
 
 
+def encode_video(path, frames, codec, options=None, *, container=None, rate=25, **settings):
+    """(H, W, 3) uint8 frames, or PyAV's, at a constant rate. `settings` go to the encoder."""
+    import av
+
+    with av.open(str(path), "w", format=container) as output:
+        stream = output.add_stream(codec, rate=rate, options=options)
+        for number, frame in enumerate(frames):
+            if isinstance(frame, np.ndarray):
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")
+            if number == 0:
+                for name, value in (
+                    {"width": frame.width, "height": frame.height} | settings
+                ).items():
+                    setattr(stream.codec_context, name, value)
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return str(path)
+
+
 def write_video(path, frames, times=None, *, rotation=None, pixel_aspect=None):
     """(H, W, 3) uint8 frames, shown at `times`, by default ten a second."""
     import av

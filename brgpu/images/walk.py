@@ -9,29 +9,29 @@ from pathlib import Path
 from typing import NamedTuple
 
 from brgpu.errors import BrgpuError, ImageError, MissingError
+from brgpu.images.file_types import IMAGE_SUFFIXES, RAW_SUFFIXES, VIDEO_SUFFIXES, is_media, is_video
+from brgpu.images.system_folders import is_system_folder
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.folders import EXPORT_LIST
 
-RAW_SUFFIXES = frozenset(
-    ".3fr .arw .cr2 .cr3 .crw .dng .erf .kdc .mrw .nef .nrw .orf .pef .raf .raw .rw2 .sr2 .srw "
-    ".x3f".split()
-)
-IMAGE_SUFFIXES = RAW_SUFFIXES | frozenset(
-    ".apng .avif .bmp .gif .heic .heif .hif .j2k .jfif .jp2 .jpe .jpeg .jpg .jxl .mpo .pbm .pfm "
-    ".pgm .png .pnm .ppm .psd .tga .tif .tiff .webp".split()
-)
-VIDEO_SUFFIXES = frozenset(
-    ".3g2 .3gp .asf .avi .dv .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .vob "
-    ".webm .wmv".split()
-)
+__all__ = [
+    "IGNORE_MARK",
+    "IMAGE_SUFFIXES",
+    "RAW_SUFFIXES",
+    "VIDEO_SUFFIXES",
+    "File",
+    "find_images",
+    "is_video",
+    "require_images",
+    "stat_file",
+    "walk",
+    "walk_files",
+]
+
 #: A folder that holds a file of this name is passed over. Exported copies get one.
 IGNORE_MARK = ".brgpu-ignore"
-# Not worth opening, or (.thm, .part) an image that is no photo of its own.
-_SIDECARS = frozenset(".aae .csv .json .md .part .thm .txt .xml .xmp .yaml".split())
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 _63_BITS = 2**63 - 1  # SQLite holds no more, and some drives date files to 1601
 _SPREAD = 0x9E3779B97F4A7C15  # an odd multiplier, which sends neighbouring inodes far apart
-_SYSTEM_FOLDERS = frozenset({"@eaDir", "__MACOSX", "$RECYCLE.BIN", "#recycle", "lost+found"})
 
 
 class File(NamedTuple):
@@ -62,30 +62,14 @@ def stat_file(path: str) -> File:
     return _as_file(path, os.stat(path))
 
 
-def is_video(path: str) -> bool:
-    """Whether a file is named as a video."""
-    return os.path.splitext(path)[1].lower() in VIDEO_SUFFIXES
-
-
-def _is_media(path: str, video: bool) -> bool:
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix in IMAGE_SUFFIXES or suffix in _SIDECARS:
-        return suffix in IMAGE_SUFFIXES
-    if suffix in VIDEO_SUFFIXES:
-        return video
-    with open(path, "rb") as file:
-        start = file.read(12)
-    return start.startswith(_SIGNATURES) or start[8:] in (b"WEBP", b"avif", b"heic")
-
-
 def walk(
     roots: Iterable[PathLike], *, video: bool = False, once: bool = True
 ) -> Iterator[File | ImageError]:
     """Yield the media under `roots` in name order, and an error for what cannot be reached.
 
     Links are followed last, so that a file goes by its own name if it has one here. With `once`,
-    each real file comes once, and exported copies not at all. Hidden files and folders are passed
-    over. A root that is a file is taken whatever its name.
+    each real file comes once, and exported copies not at all. Hidden files and folders, snapshots,
+    bins and previews are passed over, but a root is taken whatever its name.
     """
     seen: set[str] = set()  # real paths of folders, and of files reached other than by their folder
     links: list[str] = []
@@ -97,9 +81,9 @@ def walk(
         try:
             info = os.stat(path)
             if stat.S_ISDIR(info.st_mode):
-                seen.add(real)
-                yield from enter(path, real, named)
-            elif stat.S_ISREG(info.st_mode) and (named or _is_media(path, video)):
+                if named or not is_system_folder(real):
+                    yield from enter(path, real, named)
+            elif stat.S_ISREG(info.st_mode) and (named or is_media(path, video=video)):
                 if not listed:
                     seen.add(real)
                     file_folders.add(os.path.dirname(real))
@@ -109,15 +93,18 @@ def walk(
             yield ImageError(path, "dead link" if dead else error.strerror or str(error))
 
     def enter(folder: str, real: str, named: bool) -> Iterator[File | ImageError]:
+        seen.add(real)
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=attrgetter("name"))
         if not named and (IGNORE_MARK if once else EXPORT_LIST) in map(attrgetter("name"), entries):
+            seen.remove(real)  # it may yet be named as a root
             return
         for entry in entries:
-            if (name := entry.name)[0] == "." or name in _SYSTEM_FOLDERS:
+            if (name := entry.name)[0] == ".":
                 continue
             if entry.is_symlink():
-                links.append(entry.path)
+                if not is_system_folder(real + os.sep + name):
+                    links.append(entry.path)
                 continue
             if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES and real not in file_folders:
                 try:  # nearly every entry goes this way, at a third of the cost of `visit`
@@ -148,7 +135,9 @@ def walk(
 def _is_listed(path: str, video: bool) -> bool:
     with suppress(OSError):
         return (
-            not Path(path).name.startswith(".") and os.path.isfile(path) and _is_media(path, video)
+            not Path(path).name.startswith(".")
+            and os.path.isfile(path)
+            and is_media(path, video=video)
         )
     return False
 

@@ -115,3 +115,5 @@ def test_the_shots_of_a_real_film(data):
     frames = list(sample_frames(str(data / "video/big_buck_bunny_0_30.webm")))
     assert len({frame.shot.start for frame in frames}) == 4
     assert frames[-1].shot.end == pytest.approx(30, abs=0.1)
+    seconds = [1, 3, 5, 7, 9, 11, 12.84, 14.84, 16.59, 18.67, 20.67, 22.67, 24, 26, 28, 29.92]
+    assert [frame.time for frame in frames] == pytest.approx(seconds, abs=0.01)

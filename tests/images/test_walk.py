@@ -1,9 +1,10 @@
+import gzip
 import os
 
 import pytest
 
 import brgpu
-from brgpu.images.walk import File, find_images, stat_file, walk
+from brgpu.images.walk import File, find_images, is_video, stat_file, walk
 
 
 def make(root, *names, content=b"\xff\xd8\xff"):
@@ -76,3 +77,80 @@ def test_files_of_equal_size_and_time_that_swap_names_are_noticed(tmp_path):
         assert 0 <= new.node < 2**63
     with pytest.raises(FileNotFoundError):
         stat_file(str(tmp_path / "gone.jpg"))
+
+
+COPIES = """
+    #snapshot/GMT+01-2024.01.01 #recycle #Recycle @eaDir @sharesnap @Recycle @Recently-Snapshot
+    @__thumb @Transcode ~snapshot .snapshot .zfs/snapshot .recycle .wdmc Nas_Prog trashbox
+    @GMT-2024.01.31-12.00.00 $RECYCLE.BIN $Recycle.Bin RECYCLER __MACOSX .Trash-1000
+    Backups.backupdb me/files_trashbin appdata_oc1/preview PRIVATE/M4ROOT/THMBNL
+    A.photoslibrary/resources/derivatives A.photoslibrary/scopes/syndication/resources
+    A.photolibrary/Thumbnails A.aplibrary/Previews A.lrdata A.lrlibrary/12ab/previews
+    CaptureOne/Cache A.cocatalog/Cache
+""".split()
+COPIES += ["System Volume Information", "Network Trash Folder", "A.fcpbundle/B/Render Files"]
+
+
+@pytest.mark.parametrize("folder", COPIES)
+def test_snapshots_bins_and_previews_are_read_only_when_named(tmp_path, folder):
+    make(tmp_path, "a.jpg", f"{folder}/day/a.jpg")
+    assert found(tmp_path, base=tmp_path) == ["a.jpg"]
+    assert found(tmp_path, tmp_path / folder, base=tmp_path) == ["a.jpg", f"{folder}/day/a.jpg"]
+
+
+def test_folders_that_only_sound_like_copies_are_read(tmp_path):
+    folders = """#1 @home A.photoslibrary/originals/0 A.photolibrary/Masters Cache Recycled TrashBox
+        previews recycle resources snapshot thumbnails thumbs""".split()
+    make(tmp_path, *(f"{folder}/a.jpg" for folder in folders))
+    assert found(tmp_path, base=tmp_path) == sorted(f"{folder}/a.jpg" for folder in folders)
+    (tmp_path / "thumbs/.immich").touch()
+    assert "thumbs/a.jpg" not in found(tmp_path, base=tmp_path)
+
+
+def test_links_to_snapshots_and_named_folders_of_them(tmp_path):
+    make(tmp_path, "share/a.jpg", "store/a.jpg", "share/#snapshot/@GMT-2024.01.31-12.00.00/a.jpg")
+    share = tmp_path / "share"
+    (share / "@Recently-Snapshot").symlink_to("../store")
+    (share / "old").symlink_to("#snapshot")
+    assert found(share, base=share) == ["a.jpg"]
+    assert found(share / "@Recently-Snapshot", base=share) == ["@Recently-Snapshot/a.jpg"]
+    assert len(found(share / "#snapshot", base=share)) == 1
+
+
+def test_an_ignored_folder_is_read_when_named_after_its_parent(tmp_path):
+    make(tmp_path, "a.jpg", "out/b.jpg", "out/.brgpu-ignore")
+    assert found(tmp_path, base=tmp_path) == ["a.jpg"]
+    assert found(tmp_path, tmp_path / "out", base=tmp_path) == ["a.jpg", "out/b.jpg"]
+
+
+def test_what_is_only_named_like_a_video_is_not_listed(tmp_path):
+    code = "export const G = 1;\n" * 99
+    others = {
+        "app.ts": code.encode(),
+        "wide.ts": code.encode("utf-16"),
+        "letters.ts": b"G" * 2000,
+        "module.mts": code.encode(),
+        "empty.ts": b"",
+        "go.mod": b"module example\n",
+        "fortran.mod": gzip.compress(code.encode()),
+        "linux.mod": b"\x7fELF" + bytes(999),
+        "log.264": b"started\n",
+        "list.m3u8": b"#EXTM3U\na.ts\n",
+        "song.m4a": b"\0\0\0\x20ftypmp42" + bytes(99),
+        "song": b"\0\0\0\x20ftypM4A " + bytes(99),
+        "song.ogg": b"OggS" + bytes(24) + b"\x01vorbis",
+        "LICENSE": b"The free licence",
+    }
+    for name, content in others.items():
+        make(tmp_path, name, content=content)
+    make(tmp_path, "damaged.mts", content=bytes(2000))
+    assert found(tmp_path, base=tmp_path, video=True) == ["damaged.mts"]
+    assert not any(is_video(str(tmp_path / name)) for name in others)
+
+
+def test_content_outweighs_the_name(tmp_path):
+    make(tmp_path, "photo.mp4")
+    make(tmp_path, "live.jpg", content=b"\0\0\0\x14ftypqt  ")
+    os.mkfifo(tmp_path / "pipe")
+    names = ["photo.mp4", "live.jpg", "pipe", "gone.mp4"]
+    assert [is_video(str(tmp_path / name)) for name in names] == [False, True, False, True]

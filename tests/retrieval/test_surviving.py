@@ -297,11 +297,11 @@ def test_a_video_on_a_failing_drive_is_read_again(build, archive, tmp_path, monk
         failing.append(True)
         return as_shown(frame, stream)
 
-    noise, failing, as_shown = np.random.default_rng(0), [], video._as_shown
+    noise, failing, as_shown = np.random.default_rng(0), [], video.as_shown
     write_video(archive / "30.mp4", list(noise.integers(0, 255, (90, 96, 128, 3), np.uint8)))
     with monkeypatch.context() as patch:
-        patch.setattr(video, "open", lambda path, _: Flaky(path), raising=False)
-        patch.setattr(video, "_as_shown", shown)
+        patch.setattr("brgpu.images.video_track._open_file", Flaky)
+        patch.setattr(video, "as_shown", shown)
         assert build(archive).report.skipped[str(archive / "30.mp4")] == "Input/output error"
     again, afresh = build(archive), build(archive, tmp_path / "afresh")
     assert sorted(row[1:] for row in state(again)) == sorted(row[1:] for row in state(afresh))
