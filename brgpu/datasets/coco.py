@@ -1,46 +1,110 @@
-"""COCO annotations: one JSON file, with boxes as x, y, width and height from 0."""
+"""COCO annotations: one JSON file a split, with boxes as x, y, width and height from 0."""
 
 import json
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from brgpu.datasets.entry import Entry, check_depth, class_name, existing, to_upright, too_deep
+from brgpu.datasets.annotations import Annotations, Reading
+from brgpu.datasets.boxes import Frame, Header, enclose_rotated
+from brgpu.datasets.classes import class_name
+from brgpu.datasets.coco_images import ImageFinder
+from brgpu.datasets.entry import CategoryIds, Entry
+from brgpu.datasets.files import are_copies, check_depth, too_deep, visible
+from brgpu.datasets.splits import split_names
 from brgpu.errors import BrgpuError
 from brgpu.progress import progress
 
+Record = dict[str, Any]
+#: What CVAT calls the split of a dataset that is one whole.
+WHOLE = "default"
 _KEPT = {"id", "image_id", "category_id", "bbox", "iscrowd"}
+_PEEK = 2**20  # bytes
 
 
-def _mentions_annotations(path: Path) -> bool:
+class _Object(NamedTuple):
+    box: list[float]  #: xyxy
+    category: int | str
+    crowd: bool
+    outlined: bool  #: whether the box is that of a polygon or mask
+
+
+def _looks_like_coco(path: Path) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        start = file.read(2**20)
-    return len(start) == 2**20 or b'"annotations"' in start.replace(b"\0", b"")
+        start = file.read(_PEEK)
+    keys = rb'"(annotations|file_name|categories)"' if len(start) == _PEEK else rb'"annotations"'
+    start = start.replace(b"\0", b"")
+    return not start.lstrip().startswith(b"[") and re.search(keys, start) is not None
 
 
-def coco_splits(folder: Path) -> dict[str, Path]:
-    """The COCO files of a folder in one of the usual layouts, by split."""
-    patterns = ("*.json", "*/_annotations.coco.json", "annotations/*.json")
-    files = [p for pattern in patterns for p in sorted(folder.glob(pattern)) if p.name[0] != "."]
-    files = [p for p in files if p.name.startswith("instances_")] or files
-    files = [p for p in files if _mentions_annotations(p)]
-    names = (
-        p.parent.name
-        if p.name[0] == "_"
-        else re.sub("_?(instances|annotations)_?", "", p.stem) or p.stem
-        for p in files
-    )
-    return {re.sub(r"^valid$", "val", name): p for name, p in zip(names, files, strict=True)}
+def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+    """Find the COCO files of a folder in any of the usual layouts."""
+    patterns = ["*.json", "[Aa]nnot*/*.json"]
+    split_folders = split_names(path.name for path in visible(folder, "*") if path.is_dir())
+    files = visible(folder, *patterns, "*/_annotations.coco.json")
+    files += [file for name in sorted(split_folders) for file in visible(folder / name, *patterns)]
+    files = list(filter(_looks_like_coco, dict.fromkeys(files)))
+    found = defaultdict(list)
+    for file in files:
+        top = file.relative_to(folder).parts[0]
+        if top in split_folders or (file.name.startswith("_") and file.parent != folder):
+            name = top
+        else:
+            name = re.sub(r"_?(instances|annotations)_?|\.coco$", "", file.stem) or WHOLE
+        found["val" if name == "valid" else name].append(file)
+    # Beside its boxes, COCO has files of captions and keypoints.
+    instances = {
+        name: [file for file in own if file.name.startswith(("instances_", "annotations."))]
+        for name, own in found.items()
+        if any(file.name.startswith("instances_") for file in own)
+    }
+    return instances or dict(found)
 
 
-def _load(path: Path) -> Any:
-    def slim(record: dict[str, Any]) -> dict[str, Any]:  # outlines are most of a large file
-        if "bbox" in record and "image_id" in record:
-            return {key: record[key] for key in _KEPT & record.keys()}
-        return record
+class CocoFiles(Annotations):
+    """One COCO file, or those of a folder."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.files = _files_by_split(path) if path.is_dir() else {WHOLE: [path]}
+
+    @property
+    def splits(self) -> list[str]:
+        return [] if self.files.keys() == {WHOLE} else list(self.files)
+
+    def usual_split(self, training: bool) -> str | None:
+        return super().usual_split(training) if len(self.files) > 1 else None
+
+    def read(self, split: str | None, frame: Frame | None) -> Reading:
+        names = list(self.files)
+        if split is not None:
+            names = [split if split in self.files else self.split_named(split)]
+        entries: list[Entry] = []
+        ids: CategoryIds = {}
+        for name in names:
+            if not are_copies(files := self.files[name]):
+                raise BrgpuError(f"{files[0]} and {files[-1]} differ; give the one that you mean.")
+            part = _read_file(files[0], frame)
+            earlier = {entry.image for entry in entries}  # as with trainval beside train
+            entries += [entry for entry in part.entries if entry.image not in earlier]
+            ids |= part.category_ids
+        return Reading(entries, list(ids), ids)
+
+
+def _load(path: Path) -> object:
+    def slim(record: Record) -> Record:  # outlines are most of a large file
+        if "bbox" not in record or "image_id" not in record:
+            return record
+        kept = {key: record[key] for key in _KEPT & record.keys()}
+        if isinstance(attributes := record.get("attributes"), dict):  # CVAT's
+            kept["rotation"] = attributes.get("rotation")
+        if record.get("segmentation"):
+            kept["outlined"] = True
+        return kept
 
     try:
         document = json.loads(path.read_bytes(), object_hook=slim)
@@ -52,7 +116,8 @@ def _load(path: Path) -> Any:
     return document
 
 
-def _records(document: Any, name: str, path: Path) -> Iterator[tuple[dict[str, Any], str]]:
+def _records(document: object, name: str, path: Path) -> Iterator[tuple[Record, str]]:
+    """Yield each record of one of the file's lists, and where it is."""
     records = document.get(name) if isinstance(document, dict) else None
     if not isinstance(records, list):
         raise BrgpuError(f"{path} is no COCO dataset: it has no list of {name}.")
@@ -62,8 +127,8 @@ def _records(document: Any, name: str, path: Path) -> Iterator[tuple[dict[str, A
         yield record, f"{path}, {name} entry {i}"
 
 
-def _id(record: dict[str, Any], key: str, where: str) -> int | str:
-    """1, 1.0 and "1" are one id."""
+def _id(record: Record, key: str, where: str) -> int | str:
+    """Return an id in one form: 1, 1.0 and "1" are the same."""
     value = record.get(key)
     if isinstance(value, float) and value.is_integer():
         return int(value)
@@ -74,7 +139,7 @@ def _id(record: dict[str, Any], key: str, where: str) -> int | str:
     )
 
 
-def _numbers(values: Any, count: int, what: str, where: str) -> list[float]:
+def _numbers(values: object, count: int, what: str, where: str) -> list[float]:
     try:
         if not isinstance(values, list) or len(values) != count:
             raise ValueError
@@ -83,92 +148,76 @@ def _numbers(values: Any, count: int, what: str, where: str) -> list[float]:
         raise BrgpuError(f"{where}: {what} should be {count} number{'s' * (count > 1)}.") from None
 
 
-def _image_folders(path: Path) -> list[Path]:
-    """Where tools put the images of the annotation file `path`, the likeliest first."""
-    here, words = path.parent, [w for w in re.split("[_.-]", path.stem)[::-1] if w]
-    bases = [here, here.parent] if here.name.lower().startswith("annot") else [here]
-    folders = [base / inner / w for w in words for base in bases for inner in ("", "images")]
-    folders += [base / own for base in bases for own in ("", "images", "data", "JPEGImages")]
-    return [*filter(None, map(existing, [*folders, here.parent / "images"]))]
+def _object(record: Record, category: int | str, where: str) -> _Object:
+    x, y, width, height = _numbers(record.get("bbox"), 4, "bbox", where)
+    if not (width >= 0 and height >= 0 and abs(x + y + width + height) < 1e30):
+        raise BrgpuError(f"{where}: the box is inverted or not a number.")
+    box = [x, y, x + width, y + height]
+    outlined = "outlined" in record
+    if record.get("rotation") and not outlined:  # an outline's box already holds it
+        box = enclose_rotated(box, *_numbers([record["rotation"]], 1, "rotation", where))
+    (crowd,) = _numbers([record.get("iscrowd") or 0], 1, "iscrowd", where)
+    return _Object(box, category, crowd != 0, outlined)
 
 
-def _locate(name: str, folders: list[Path], where: str) -> str:
-    """An image. Of another machine's path, the ends are tried."""
-    name = name.replace("\\", "/")
-    foreign = os.path.isabs(name) or re.match(r"[A-Za-z]:/|\.\./", name)
-    parts = name.split("/")
-    ends = ["/".join(parts[first:]) for first in range(len(parts) if foreign else 1)]
-    for spelt in (Path, existing):  # as written first, which is quick
-        for place in (os.path.join(folder, end) for end in ends for folder in folders):
-            if (found := spelt(Path(place))) and os.path.isfile(found):
-                return str(found)
-    raise BrgpuError(f"{where}: there is no image {name} beside it.")
+def _is_label_studio(document: object) -> bool:
+    """Label Studio declares a photo's stored size, though people draw on the upright one."""
+    info = document.get("info") if isinstance(document, dict) else None
+    return isinstance(info, dict) and info.get("contributor") == "Label Studio"
 
 
-def read_coco(path: Path, frame: str | None) -> tuple[list[Entry], dict[str, int | str]]:
-    """The entries, and each class's id in declared order."""
-    document, path = _load(path), Path(os.path.abspath(path))
+def _stretched(box: list[float], declared: list[float], header: Header) -> list[float]:
+    """Return the box of a polygon that Label Studio scaled to the declared size."""
+    scales = [true / stated for true, stated in zip(header.size, declared, strict=True)]
+    return [value * scale for value, scale in zip(box, scales * 2, strict=True)]
+
+
+def _read_file(path: Path, frame: Frame | None) -> Reading:
+    document = _load(path)
     names: dict[int | str, str] = {}
     for category, where in _records(document, "categories", path):
         if (key := _id(category, "id", where)) in names:
             raise BrgpuError(f"{where}: the id {key} is used twice.")
         names[key] = class_name(category.get("name"), where)
-    images: dict[int | str, tuple[dict[str, Any], str]] = {}
+    images: dict[int | str, tuple[Record, str]] = {}
     for image, where in _records(document, "images", path):
         if (key := _id(image, "id", where)) in images:
             raise BrgpuError(f"{where}: the image id {key} is used twice.")
         images[key] = image, where
-    things, used = defaultdict(list), set()
-    for thing, where in _records(document, "annotations", path):
-        owner, category_id = _id(thing, "image_id", where), _id(thing, "category_id", where)
-        if owner not in images or category_id not in names:
-            what = f"class {category_id}" if owner in images else f"image {owner}"
-            raise BrgpuError(f"{where}: unknown {what}.")
-        x, y, width, height = _numbers(thing.get("bbox"), 4, "bbox", where)
-        if not (width >= 0 and height >= 0 and abs(x + y + width + height) < 1e30):
-            raise BrgpuError(f"{where}: the box is inverted or not a number.")
-        (crowd,) = _numbers([thing.get("iscrowd") or 0], 1, "iscrowd", where)
-        things[owner].append(([x, y, x + width, y + height], names[category_id], crowd != 0))
-        used.add(category_id)
+    objects: dict[int | str, list[_Object]] = defaultdict(list)
+    for record, where in _records(document, "annotations", path):
+        if (image_id := _id(record, "image_id", where)) not in images:
+            raise BrgpuError(f"{where}: unknown image {image_id}.")
+        if (category_id := _id(record, "category_id", where)) not in names:
+            raise BrgpuError(f"{where}: unknown class {category_id}.")
+        objects[image_id].append(_object(record, category_id, where))
+
+    finder = ImageFinder(path)
+    label_studio = frame != "stored" and _is_label_studio(document)
     entries: list[Entry] = []
     written: dict[str, str] = {}
-    folders = _image_folders(path)
     for key, (image, where) in progress(images.items(), "Reading annotations"):
         if not isinstance(name := image.get("file_name"), str):
             raise BrgpuError(f"{where}: it has no file_name.")
-        file, own = _locate(name, folders, where), things[key]
+        file = finder.find(name, where)
         if written.setdefault(file, name) != name:
             raise BrgpuError(f"{where}: both {name} and {written[file]} lead to the image {file}.")
         sides = [image.get(side) or 0 for side in ("width", "height")]
-        width, height = _numbers(sides, 2, "width and height", where)
-        size, boxes = to_upright(file, [t[0] for t in own], (width, height), where, frame)
-        flags = [t[2] for t in own]
-        entries.append(Entry(file, size, boxes, [t[1] for t in own], flags, [], where, flags, key))
+        declared = _numbers(sides, 2, "width and height", where)
+        header = Header.read(file)
+        things = objects[key]
+        given = "upright" if label_studio else frame
+        drawn_on = header.choose_frame(given, where, declared, boxed=bool(things))
+        stretch = label_studio and all(declared)
+        boxes = [
+            _stretched(thing.box, declared, header) if stretch and thing.outlined else thing.box
+            for thing in things
+        ]
+        crowd = [thing.crowd for thing in things]
+        labels = [names[thing.category] for thing in things]
+        upright = header.to_upright(boxes, drawn_on)
+        entries.append(Entry(file, header.size, upright, labels, crowd, [], where, crowd, key))
     # Roboflow declares a class's name twice, once for a parent that has no boxes.
     ids = {name: key for key, name in names.items()}
-    return entries, ids | {names[key]: key for key in used}
-
-
-def write_coco(
-    entries: Sequence[Entry], files: Sequence[str], ids: dict[str, int | str]
-) -> dict[str, str]:
-    """The text of each file to write. A box that is to be ignored becomes a crowd."""
-    kept = [entry.id for entry in entries]
-    keys = kept if None not in kept and len(set(kept)) == len(kept) else range(1, len(kept) + 1)
-    images: list[dict[str, Any]] = []
-    things: list[dict[str, Any]] = []
-    for key, entry, file in zip(keys, entries, files, strict=True):
-        images.append(
-            {"id": key, "file_name": file, "width": entry.size[0], "height": entry.size[1]}
-        )
-        for i, (x0, y0, x1, y1) in enumerate(entry.boxes.tolist()):
-            thing = {"id": len(things) + 1, "image_id": key, "category_id": ids[entry.names[i]]}
-            things.append(
-                thing
-                | {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": (x1 - x0) * (y1 - y0)}
-                | {"iscrowd": int(entry.ignore[i])}
-                | ({"score": entry.scores[i]} if entry.scores else {})
-            )
-    categories = [{"id": key, "name": name} for name, key in ids.items()]
-    document = {"images": images, "annotations": things, "categories": categories}
-    return {"annotations.json": json.dumps({"info": {}, "licenses": []} | document)}
+    ids |= {names[thing.category]: thing.category for own in objects.values() for thing in own}
+    return Reading(entries, list(ids), ids)

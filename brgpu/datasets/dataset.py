@@ -3,19 +3,24 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from typing import Any, Literal, SupportsInt, cast
 
 import torch
 from torch import Tensor
 
-from brgpu.datasets.entry import Entry, check_boxes
+from brgpu.datasets.annotations import Annotations
+from brgpu.datasets.boxes import BoxesLike, Frame, as_boxes
+from brgpu.datasets.classes import class_name, match_names, merge_spellings
+from brgpu.datasets.entry import CategoryIds, Entry, check_boxes, require_pixels
 from brgpu.datasets.export import export
-from brgpu.datasets.formats import Annotations
+from brgpu.datasets.formats import find_annotations
 from brgpu.errors import BrgpuError
 from brgpu.images.load import Source, as_list, image_size, is_path, is_still_file
 from brgpu.storage.atomic import PathLike
 
+#: What is meant by an image without a label file: that it holds no object, or that it is left out.
 Unlabelled = Literal["background", "skip"]
 
 log = logging.getLogger("brgpu")
@@ -26,27 +31,33 @@ class Dataset:
 
     Args:
         images: Paths, hits, PIL images or tensors.
-        boxes: For each image, (n, 4) x0, y0, x1, y1 in upright original pixels, from 0.
-            Boxes are clipped to the image, and dropped if that leaves no area.
+        boxes: For each image, (n, 4) x0, y0, x1, y1 in upright original pixels, from 0, or
+            torchvision's `BoundingBoxes` in any format. Boxes are clipped to the image, and
+            dropped if that leaves no area.
         labels: For each image, n class names, or numbers into `classes`.
-        classes: The classes in order; by default the labels, sorted.
+        classes: The classes in order. By default they are the labels, sorted, and labels that
+            differ only in case are one class.
         ignore: For each image, n flags: such a box is neither a hit nor a miss.
+
+    Attributes:
+        entries: Each labelled image with its boxes.
+        classes: The class names, in order.
+        category_ids: COCO's id of each class, which an export keeps.
+        unlabelled: The images that have no label file, and so may hold any object. They are not
+            among the entries.
     """
 
     def __init__(
         self,
         images: Sequence[Source],
-        boxes: Sequence[Any],
-        labels: Sequence[Any],
+        boxes: Sequence[BoxesLike],
+        labels: Sequence[Iterable[str | SupportsInt]],
         *,
         classes: Sequence[str] | None = None,
-        ignore: Sequence[Any] | None = None,
+        ignore: Sequence[Iterable[object]] | None = None,
     ) -> None:
         images = as_list(images)
-        if (
-            len({len(images), len(boxes), len(labels), len(images if ignore is None else ignore)})
-            > 1
-        ):
+        if any(len(given) != len(images) for given in (boxes, labels, ignore) if given is not None):
             raise BrgpuError(
                 f"Need boxes and labels for each of the {len(images)} images, got {len(boxes)} "
                 f"and {len(labels)}."
@@ -54,36 +65,63 @@ class Dataset:
         entries = []
         for i, image in enumerate(images):
             where = os.fspath(image) if is_path(image) else f"image {i}"
-            names = [_name(label, classes, where) for label in as_list(labels[i])]
+            names = [_label_name(label, classes, where) for label in as_list(labels[i])]
             flags = [False] * len(names) if ignore is None else [bool(flag) for flag in ignore[i]]
+            size = image_size(image)
+            corners = torch.from_numpy(as_boxes(boxes[i], where, size))
             source = where if is_still_file(image) else image
-            entries.append(Entry(source, image_size(image), boxes[i], names, flags, where=where))
-        self._fill(entries, classes)
+            entries.append(Entry(source, size, corners, names, flags, where=where))
+        self._fill(entries, classes, {})
+        require_pixels(self.entries)
 
-    def _fill(self, entries: list[Entry], classes: Sequence[str] | None) -> "Dataset":
+    def _fill(
+        self, entries: Iterable[Entry], classes: Sequence[str] | None, category_ids: CategoryIds
+    ) -> None:
         mended: Counter[str] = Counter()
+        entries = list(entries)
         self.entries = [check_boxes(entry, mended) for entry in entries]
         if mended:
             log.warning("Boxes %s.", "; ".join(f"{what}: {n}" for what, n in mended.items()))
-        used = {name for entry in entries for name in entry.names}
-        numbers = all(map(str.isdecimal, used))
-        self.classes = (
-            sorted(used, key=int if numbers else None) if classes is None else list(classes)
-        )
-        self.category_ids: dict[str, int | str] = {}  #: COCO's, which an export keeps
-        self.unlabelled: list[Source] = []  #: images without a label file; not in `entries`
-        return self
+        self.classes = list(_in_order(entries) if classes is None else classes)
+        self.category_ids = category_ids
+        self.unlabelled: list[Source] = []
+        self._evaluates_unlabelled = True
+        if classes is None:
+            self._merge_spellings()
+
+    def _merge_spellings(self) -> None:
+        counts = Counter(dict.fromkeys(self.classes, 0))
+        counts.update(name for entry in self.entries for name in entry.names)
+        if merged := merge_spellings(counts):
+            if used := [f"'{name}' as '{same}'" for name, same in merged.items() if counts[name]]:
+                log.warning("Reading the class %s.", ", ".join(used))
+            self._rename(merged)
+
+    def _rename(self, names: Mapping[str, str]) -> None:
+        self.entries = [entry.renamed(names) for entry in self.entries]
+        self.classes = list(dict.fromkeys(names.get(name, name) for name in self.classes))
+        ids = self.category_ids
+        self.category_ids = {names.get(name, name): key for name, key in ids.items()}
+        self.category_ids |= {name: key for name, key in ids.items() if name not in names}
+
+    def _with(self, entries: Iterable[Entry]) -> "Dataset":
+        """Return a dataset like this one, of other entries that have been checked."""
+        data = copy(self)
+        data.entries = [copy(entry) for entry in entries]
+        data.classes = list(self.classes)
+        data.unlabelled = list(self.unlabelled)
+        return data
 
     @classmethod
     def from_entries(
         cls,
         entries: Iterable[Entry],
         classes: Sequence[str] | None = None,
-        category_ids: dict[str, int | str] | None = None,
+        category_ids: CategoryIds | None = None,
     ) -> "Dataset":
-        """A dataset of checked copies of `entries`."""
-        data = cls.__new__(cls)._fill(list(entries), classes)
-        data.category_ids = category_ids or {}
+        """Make a dataset of checked copies of `entries`, with `classes` as in the constructor."""
+        data = cls.__new__(cls)
+        data._fill(entries, classes, category_ids or {})
         return data
 
     @classmethod
@@ -95,55 +133,44 @@ class Dataset:
         frame: str | None = None,
         unlabelled: Unlabelled | None = None,
     ) -> "Dataset":
-        """Read a VOC folder, a COCO JSON file or a YOLO `data.yaml`: one `split`, or every image.
+        """Read a dataset in the VOC, COCO or YOLO format.
 
-        `frame` says whether boxes on photos that EXIF turns are on the "upright" or the "stored"
-        pixels, where the declared size cannot tell.
+        Args:
+            path: Its folder, or its COCO `.json`, YOLO `.yaml` or Darknet `.data` file.
+            split: The part to read, such as "train"; by default every image.
+            frame: Whether boxes on photos that EXIF turns are on the "upright" or the "stored"
+                pixels. By default the declared size tells, and failing that they are upright.
+            unlabelled: Whether images without a label file are "background", or to "skip" them.
+                By default they are kept apart, in the attribute of this name.
         """
-        if frame not in (None, "upright", "stored"):
-            raise BrgpuError(f"Unknown frame '{frame}'; choose upright or stored.")
-        entries, classes, category_ids, bare = Annotations.find(path).read(split, frame)
-        data = cls.from_entries(entries, classes, category_ids)
-        data.unlabelled = list(bare)
-        if not len(data):
-            raise BrgpuError(f"The dataset {os.fspath(path)} has no images.")
-        return data._settle_unlabelled(unlabelled)
-
-    def _settle_unlabelled(self, choice: Unlabelled | None) -> "Dataset":
-        if choice not in (None, "background", "skip"):
-            raise BrgpuError(f"Unknown unlabelled '{choice}'; choose background or skip.")
-        if choice is None or not self.unlabelled:
-            return self
-        images = self.unlabelled if choice == "background" else []
-        empty = [Entry(image, image_size(image), torch.empty(0, 4), [], []) for image in images]
-        return self.from_entries(self.entries + empty, self.classes, self.category_ids)
+        return cls._read(find_annotations(path), split, frame)._settled(unlabelled)
 
     @classmethod
-    def from_detections(
-        cls, detections: Iterable[Any], detector: Any = None, *, empty: bool = False
-    ) -> "Dataset":
-        """What `detect` found, to export or to train on. The `detector` gives the classes."""
-        entries = [
-            Entry(f.image, f.size, f.boxes, f.labels, [False] * len(f), scores=f.scores.tolist())
-            for f in detections
-            if empty or len(f)
-        ]
-        if detector is None:
-            return cls.from_entries(entries)
-        return cls.from_entries(entries, detector.classes, detector.origin.get("category_ids"))
+    def _read(cls, annotations: Annotations, split: str | None, frame: str | None) -> "Dataset":
+        if frame not in (None, "upright", "stored"):
+            raise BrgpuError(f"Unknown frame '{frame}'; choose upright or stored.")
+        reading = annotations.read(split, cast(Frame | None, frame))
+        if not reading.entries:
+            raise BrgpuError(f"The dataset {annotations.path} has no images.")
+        data = cls.from_entries(reading.entries, reading.classes, reading.category_ids)
+        if annotations.in_pixels:
+            require_pixels(data.entries)
+        data._merge_spellings()
+        data.unlabelled = list(reading.unlabelled)
+        data._evaluates_unlabelled = not reading.unlisted
+        if bare := reading.unlabelled:
+            log.warning("%d images have no label file, such as %s.", len(bare), bare[0])
+        return data
 
-    def export(
-        self, folder: PathLike, format: str = "coco", *, force: bool = False, val: float = 0.2
-    ) -> None:
-        """Write "coco", "voc" or "yolo" annotations, with copies of the images.
-
-        A folder that is not empty is refused unless `force`, which replaces an earlier export
-        there, and no other file.
-        """
-        known = [self.category_ids.get(name) for name in self.classes]
-        distinct = None not in known and len(set(known)) == len(known)
-        ids = {n: self.category_ids[n] if distinct else i for i, n in enumerate(self.classes, 1)}
-        export(self.entries, ids, folder, format, force)
+    def _settled(self, unlabelled: Unlabelled | None) -> "Dataset":
+        """Return the dataset with its unlabelled images taken as background, or dropped."""
+        if unlabelled not in (None, "background", "skip"):
+            raise BrgpuError(f"unlabelled is 'background' or 'skip', not '{unlabelled}'.")
+        if unlabelled is None or not self.unlabelled:
+            return self
+        images = self.unlabelled if unlabelled == "background" else []
+        empty = [Entry(image, image_size(image), torch.empty(0, 4), [], []) for image in images]
+        return self.from_entries(self.entries + empty, self.classes, self.category_ids)
 
     @classmethod
     def resolve(
@@ -155,28 +182,88 @@ class Dataset:
         frame: str | None = None,
         unlabelled: Unlabelled | None = None,
     ) -> "Dataset":
-        """`data`, opened if it is a path: by default, the usual split for the purpose."""
-        if isinstance(data, Dataset):
-            if split is not None:
-                raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
-        else:
-            if split is None and (split := Annotations.find(data).usual_split(training)):
+        """Return a dataset to train or to evaluate on.
+
+        Args:
+            data: A dataset, or a path for `open`.
+            split: By default the usual one for the purpose.
+            training: Whether it is for training. For evaluation, images without a label file are
+                background while they are under a fifth of all; beyond that, `unlabelled` must say.
+            frame, unlabelled: As for `open`.
+        """
+        if not isinstance(data, Dataset):
+            annotations = find_annotations(data)
+            if split is None and (split := annotations.usual_split(training)):
                 log.warning("Using the split '%s'.", split)
-            data = cls.open(data, split, frame=frame)
+            data = cls._read(annotations, split, frame)
+        elif split is not None:
+            raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
         if unlabelled is None and not training and data.unlabelled:
-            if 4 * len(data.unlabelled) >= len(data):
-                raise BrgpuError(
-                    f"{len(data.unlabelled)} of {len(data) + len(data.unlabelled)} images have no "
-                    "label file; say what is meant with --unlabelled background or skip."
-                )
-            unlabelled = "background"
-        return data._settle_unlabelled(unlabelled)
+            unlabelled = data._unlabelled_in_evaluation()
+        return data._settled(unlabelled)
+
+    def _unlabelled_in_evaluation(self) -> Unlabelled:
+        if not self._evaluates_unlabelled:
+            return "skip"
+        total = len(self) + len(self.unlabelled)
+        if 5 * len(self.unlabelled) < total:
+            return "background"
+        raise BrgpuError(
+            f"{len(self.unlabelled)} of {total} images have no label file. If they hold no object, "
+            "give --unlabelled background; if they are not labelled yet, --unlabelled skip (in "
+            "Python, Dataset.open takes unlabelled=)."
+        )
+
+    @classmethod
+    def from_detections(
+        cls, detections: Iterable[Any], detector: Any = None, *, empty: bool = False
+    ) -> "Dataset":
+        """Make a dataset of what `detect` found, to export or to train on.
+
+        Args:
+            detections: One `Detections` for each picture.
+            detector: Gives the classes and their ids; without it, they are those that were found.
+            empty: Whether to keep the pictures in which nothing was found, as background. By
+                default they are left out, since the detector may have missed an object.
+        """
+        entries = [
+            Entry(f.image, f.size, f.boxes, f.labels, [False] * len(f), scores=f.scores.tolist())
+            for f in detections
+            if empty or len(f)
+        ]
+        if detector is None:
+            return cls.from_entries(entries)
+        return cls.from_entries(entries, detector.classes, detector.origin.get("category_ids"))
+
+    def export(
+        self,
+        folder: PathLike,
+        format: str = "coco",
+        *,
+        force: bool = False,
+        val: float | None = None,
+    ) -> None:
+        """Write the annotations, with upright copies of the labelled images.
+
+        Args:
+            folder: Where to write.
+            format: "coco", "voc" or "yolo".
+            force: Whether to write into a folder that is not empty. That replaces an earlier
+                export there, and no other file.
+            val: The share of images for a validation split; by default 0.2 for YOLO, whose
+                trainers need one, and else 0. Near-duplicates and a video's frames stay together.
+        """
+        known = [self.category_ids.get(name) for name in self.classes]
+        distinct = None not in known and len(set(known)) == len(known)
+        ids = {n: self.category_ids[n] if distinct else i for i, n in enumerate(self.classes, 1)}
+        export(self.entries, ids, folder, format, force=force, val=val)
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __repr__(self) -> str:
-        return f"Dataset({len(self)} images, boxes: {self.counts()})"
+        unlabelled = f", {len(self.unlabelled)} unlabelled" if self.unlabelled else ""
+        return f"Dataset({len(self)} images{unlabelled}, boxes: {self.counts()})"
 
     @property
     def images(self) -> list[Source]:
@@ -185,7 +272,7 @@ class Dataset:
 
     @property
     def boxes(self) -> list[Tensor]:
-        """For each image, (n, 4) float32 xyxy."""
+        """For each image, (n, 4) float32 xyxy in upright pixels."""
         return [entry.boxes for entry in self.entries]
 
     @property
@@ -194,38 +281,54 @@ class Dataset:
         return [entry.names for entry in self.entries]
 
     def counts(self) -> dict[str, int]:
-        """The number of boxes of each class, less those to be ignored."""
-        counted = Counter(
-            name
-            for e in self.entries
-            for name, skip in zip(e.names, e.ignore, strict=True)
-            if not skip
-        )
+        """Return the number of boxes of each class, less those to be ignored."""
+        counted = Counter(name for entry in self.entries for name in entry.counted_names())
         return {name: counted[name] for name in self.classes}
 
     def subset(self, rows: Iterable[int]) -> "Dataset":
-        """These images, with the same classes."""
-        return self._with((self.entries[row] for row in rows), self.classes)
+        """Return the images with these numbers, with the same classes.
 
-    def _with(self, entries: Iterable[Entry], classes: Sequence[str]) -> "Dataset":
-        data = self.from_entries(entries, classes, self.category_ids)
-        data.unlabelled = list(self.unlabelled)
+        The unlabelled images stay for training, but evaluation is on the chosen images alone.
+        """
+        data = self._with(self.entries[row] for row in rows)
+        data._evaluates_unlabelled = False
         return data
 
     def only(self, classes: Sequence[str]) -> "Dataset":
-        """Every image, with the boxes of these classes alone."""
-        if unknown := [name for name in classes if name not in self.classes]:
-            raise BrgpuError(
-                f"Unknown class '{unknown[0]}'; the dataset has {', '.join(self.classes)}."
-            )
-        entries = (e.keep([name in classes for name in e.names]) for e in self.entries)
-        return self._with(entries, list(dict.fromkeys(classes)))
+        """Return every image, with the boxes of these classes alone, in any case or accents."""
+        wanted = list(dict.fromkeys(_known_name(name, self.classes) for name in as_list(classes)))
+        data = self._with(e.keep([name in wanted for name in e.names]) for e in self.entries)
+        data.classes = wanted
+        return data
+
+    def spelt_as(self, classes: Sequence[str]) -> "Dataset":
+        """Return the dataset with the spelling of `classes`, such as a detector's, for its own."""
+        pairs = match_names(self.classes, classes)
+        if not (changed := {name: other for name, other in pairs.items() if name != other}):
+            return self
+        data = self._with(self.entries)
+        data._rename(changed)
+        return data
 
 
-def _name(label: Any, classes: Sequence[str] | None, where: str) -> str:
+def _in_order(entries: list[Entry]) -> list[str]:
+    """Return the classes that the entries name, sorted: as numbers, if they all are."""
+    used = {name for entry in entries for name in entry.names}
+    return sorted(used, key=int if all(map(str.isdecimal, used)) else None)
+
+
+def _known_name(name: str, classes: Sequence[str], where: str | None = None) -> str:
+    """Return the one of `classes` that `name` spells."""
+    if name in classes:
+        return name
+    if matched := match_names([str(name)], classes):
+        return matched[str(name)]
+    opening = f"{where}: unknown" if where else "Unknown"
+    raise BrgpuError(f"{opening} class '{name}'; the dataset has {', '.join(classes)}.")
+
+
+def _label_name(label: str | SupportsInt, classes: Sequence[str] | None, where: str) -> str:
     if not isinstance(label, str):
-        number = int(torch.as_tensor(label))
+        number = int(label)
         label = classes[number] if classes and 0 <= number < len(classes) else str(number)
-    if classes is not None and label not in classes:
-        raise BrgpuError(f"{where}: unknown class '{label}'.")
-    return str(label)
+    return class_name(label, where) if classes is None else str(_known_name(label, classes, where))

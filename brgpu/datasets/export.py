@@ -1,56 +1,149 @@
 """Writing a dataset as a folder that stands alone: annotations, and copies of the images."""
 
+import logging
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from brgpu.datasets.coco import write_coco
-from brgpu.datasets.entry import Entry
-from brgpu.datasets.voc import write_voc
-from brgpu.datasets.yolo import write_yolo
-from brgpu.errors import BrgpuError
-from brgpu.images.load import is_path, is_still_file, load_image
+from PIL import Image
+
+from brgpu.datasets.entry import CategoryIds, Entry
+from brgpu.datasets.holdout import hold_out
+from brgpu.datasets.writers import Exported, Texts, write_coco, write_voc, write_yolo
+from brgpu.errors import BrgpuError, ImageError, MissingError
+from brgpu.images.decode import opened, orientation
+from brgpu.images.load import (
+    Source,
+    in_background,
+    is_path,
+    is_still_file,
+    load_image,
+    longest_side,
+)
+from brgpu.images.perceptual import copy_groups, perceptual_hash
 from brgpu.images.walk import IGNORE_MARK
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.folders import check_folder, replacing_folder
 from brgpu.storage.names import Names
 
+_LOSSY = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF")
+# Above this many pixels, a PNG of a compressed photo would cost megabytes and seconds.
+_LARGE = 1_000_000
+_JPEG_END = b"\xff\xd9"
+_HASHED_SIDE = 128  # pixels
+
+log = logging.getLogger("brgpu")
+
+
+class _Format(NamedTuple):
+    write: Callable[[Sequence[Exported], CategoryIds], Texts]
+    images: str  #: the folder of images
+    val: float = 0  #: the share that is held out by default
+    suffix: str | None = None  #: the only one that the format's readers look for
+
+
 _FORMATS = {
-    "coco": (write_coco, "images"),
-    "voc": (write_voc, "JPEGImages"),
-    "yolo": (write_yolo, "images"),
+    "coco": _Format(write_coco, "images"),
+    "voc": _Format(write_voc, "JPEGImages", suffix=".jpg"),
+    "yolo": _Format(write_yolo, "images", val=0.2),
 }
 
 
+class _Saved(NamedTuple):
+    file: str
+    hash: bytes
+
+
 def check_target(folder: PathLike, kind: str, force: bool) -> None:
-    """Call it before long work, to fail early."""
+    """Refuse a format or folder that cannot be exported to. Call it before long work."""
     if kind not in _FORMATS:
         raise BrgpuError(f"Unknown format '{kind}'; choose from {', '.join(_FORMATS)}.")
     check_folder(folder, force)
-    images = Path(folder, _FORMATS[kind][1])
+    images = Path(folder, _FORMATS[kind].images)
     if images.is_dir() and any(images.iterdir()) and not (images / IGNORE_MARK).exists():
         raise BrgpuError(f"{images} holds other files; choose another folder.")
 
 
+def _reads_alike_everywhere(image: Image.Image, path: str) -> bool:
+    """Tell whether tools that know nothing of EXIF, alpha or deep colour see what we see."""
+    if image.format not in ("JPEG", "MPO", "PNG") or image.mode not in ("RGB", "L", "P"):
+        return False
+    if image.format == "PNG":
+        deep = ";16" in str(getattr(image, "tile", ""))
+        return not deep and not image.has_transparency_data and orientation(image) == 1
+    with open(path, "rb") as file:
+        file.seek(-len(_JPEG_END), os.SEEK_END)
+        return file.read() == _JPEG_END and orientation(image) == 1
+
+
+def _save(source: Source, stem: Path, suffix: str | None, *, hashed: bool) -> _Saved:
+    """Copy an image or, if other tools would misread the copy, save it upright."""
+    copyable = False
+    as_jpeg = is_path(source)
+    if is_still_file(source):
+        if not os.path.exists(path := os.fspath(source)):
+            raise MissingError(f"There is no image {path} to export.")
+        with opened(path) as image:
+            copyable = _reads_alike_everywhere(image, path)
+            large = image.width * image.height > _LARGE
+            as_jpeg = image.format in _LOSSY and (copyable or large)
+        if as_jpeg and path.endswith(".jpeg"):
+            suffix = suffix or ".jpeg"
+    target = stem.with_name(stem.name + (suffix or (".jpg" if as_jpeg else ".png")))
+    if copyable:
+        shutil.copyfile(path, target)
+    elif as_jpeg:
+        load_image(source).to_pil().save(target, "JPEG", quality=95)
+    else:
+        load_image(source).to_pil().save(target, "PNG", compress_level=1)
+    if not hashed:
+        return _Saved(target.name, b"")
+    small = load_image(target, longest_side(_HASHED_SIDE)).to_pil()
+    return _Saved(target.name, perceptual_hash(small))
+
+
 def export(
-    entries: Sequence[Entry], ids: dict[str, int | str], folder: PathLike, kind: str, force: bool
+    entries: Sequence[Entry],
+    ids: CategoryIds,
+    folder: PathLike,
+    kind: str,
+    *,
+    force: bool,
+    val: float | None,
 ) -> None:
-    """Files are copied as they are; video frames and images from memory are saved upright."""
+    """Write the entries, with classes in the order of `ids`. See `Dataset.export`."""
     check_target(folder, kind, force)
-    (write, inner), names, files = _FORMATS[kind], Names(), []
+    layout = _FORMATS[kind]
+    share = layout.val if val is None else val
+    if not 0 <= share < 1:
+        raise BrgpuError(f"val is the share of images to hold out, from 0 to under 1, not {val}.")
+    names = Names(listable=True)
     with replacing_folder(folder) as staged:
-        (staged / inner).mkdir()
-        (staged / inner / IGNORE_MARK).touch()
-        for entry in progress(entries, "Exporting"):
-            image, stem = entry.image, names.of(entry.image)
-            if is_still_file(image):
-                files.append(stem + (os.path.splitext(image)[1] or ".jpg"))
-                shutil.copyfile(image, staged / inner / files[-1])
-            else:
-                files.append(stem + (".jpg" if is_path(image) else ".png"))
-                load_image(image).to_pil().save(staged / inner / files[-1], quality=95)
-        for name, text in write(entries, files, ids).items():
-            (staged / name).parent.mkdir(exist_ok=True)
-            (staged / name).write_text(text, "utf-8")
+        (images := staged / layout.images).mkdir()
+        (images / IGNORE_MARK).touch()
+        stems = [images / names.of(entry.image) for entry in entries]
+
+        def save(row: int) -> _Saved:
+            return _save(entries[row].image, stems[row], layout.suffix, hashed=share > 0)
+
+        saved = []
+        results = progress(in_background(save, range(len(entries))), "Exporting", len(entries))
+        for result in list(results):  # no thread may still be writing when an error cleans up
+            if isinstance(result, ImageError):
+                raise result
+            saved.append(result)
+        held = hold_out(entries, copy_groups([s.hash for s in saved]), share) if share else set()
+        if share and entries and not held:
+            log.warning(
+                "Nothing is held out for validation: it takes a second photo or video of a class."
+            )
+        items = [
+            Exported(entry, saved[row].file, "val" if row in held else "train")
+            for row, entry in enumerate(entries)
+        ]
+        for name, text in layout.write(items, ids).items():
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).write_text(text, "utf-8", newline="\n")

@@ -1,82 +1,74 @@
-"""Telling the formats apart, and choosing among a dataset's splits."""
+"""Telling which format a dataset is in."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from brgpu.datasets.coco import coco_splits, read_coco
-from brgpu.datasets.entry import Entry
-from brgpu.datasets.voc import is_voc, read_voc, voc_splits
-from brgpu.datasets.yolo import read_yolo, yolo_splits
+from brgpu.datasets.annotations import Annotations
+from brgpu.datasets.coco import CocoFiles
+from brgpu.datasets.files import visible
+from brgpu.datasets.splits import split_in
+from brgpu.datasets.voc import VocFolder
+from brgpu.datasets.yolo import YoloFiles
+from brgpu.datasets.yolo_config import (
+    CLASS_LIST_SUFFIXES,
+    CONFIG_SUFFIXES,
+    find_config,
+    has_class_list,
+)
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.storage.atomic import PathLike
 
-_YAML = (".yaml", ".yml")
+
+def find_annotations(given: PathLike) -> Annotations:
+    """Return the reader for a dataset. A file goes by its suffix, and a folder by what it holds."""
+    if not os.path.exists(given):
+        raise MissingError(f"There is no dataset at {os.fspath(given)}.")
+    path = Path(os.path.abspath(given))
+    if path.is_dir():
+        return _in_folder(_unwrapped(path))
+    if path.suffix.lower() == ".json":
+        return CocoFiles(path)
+    if path.suffix.lower() in CONFIG_SUFFIXES + CLASS_LIST_SUFFIXES:
+        return YoloFiles(path)
+    raise BrgpuError(f"{path} is no VOC folder, COCO .json file or YOLO .yaml or .data file.")
 
 
-@dataclass(frozen=True)
-class Annotations:
-    """A dataset on the disk."""
+def _unwrapped(folder: Path) -> Path:
+    """Step into a folder that only wraps another, as unpacking an archive leaves it."""
+    inside = [p for p in visible(folder, "*") if not p.name.lower().startswith(("readme", "licen"))]
+    if len(inside) != 1 or not inside[0].is_dir() or inside[0].is_symlink():
+        return folder
+    is_split = split_in(inside[0].name) and not find_config(inside[0])
+    return folder if is_split else _unwrapped(inside[0])
 
-    kind: str  #: "voc", "coco" or "yolo"
-    path: Path
 
-    @classmethod
-    def find(cls, given: PathLike) -> "Annotations":
-        """A file goes by its suffix, and a folder by what it holds."""
-        if not (path := Path(given)).exists():
-            raise MissingError(f"There is no dataset at {os.fspath(given)}.")
-        if path.is_file():
-            if path.suffix.lower() not in (".json", *_YAML):
-                raise BrgpuError(f"{path} is no VOC folder, COCO .json file or YOLO .yaml file.")
-            return cls("coco" if path.suffix.lower() == ".json" else "yolo", path)
-        if not is_voc(path):
-            configs = [p for p in path.glob("[!.]*") if p.suffix.lower() in _YAML]
-            if len(configs := [p for p in configs if p.stem == "data"] or configs) == 1:
-                return cls("yolo", configs[0])
-            if (path / "classes.txt").exists():
-                return cls("yolo", path / "classes.txt")
-            if coco_splits(path):
-                return cls("coco", path)
-            raise BrgpuError(f"There are no VOC, COCO or YOLO annotation files in {path}.")
-        return cls("voc", path)
+def _in_folder(folder: Path) -> Annotations:
+    """Choose among the formats that a folder has files of. A stray file never decides."""
+    voc = VocFolder(folder)
+    if voc.files and voc.devkit_lists:
+        return voc
+    config = find_config(folder)
+    if config and not voc.files:
+        return YoloFiles(config)
+    coco = CocoFiles(folder)
+    if not config and not coco.files and not has_class_list(folder):
+        if voc.files:
+            return voc
+        _refuse(folder)
+    stems = {Path(image).stem for image in voc.images}
+    xml_files = sum(file.stem in stems for file in voc.files)
+    text_files = sum(file.stem in stems for file in folder.rglob("*.txt"))
+    if config and text_files:
+        return YoloFiles(config)
+    if text_files > xml_files and has_class_list(folder):
+        return YoloFiles(folder)
+    if coco.files and (len(coco.files) > 1 or 2 * xml_files <= len(voc.images)):
+        return coco
+    return voc if xml_files else YoloFiles(config or folder)
 
-    def splits(self) -> list[str]:
-        """Their names; none if the dataset is one whole."""
-        if self.kind == "coco":
-            return (
-                names if self.path.is_dir() and len(names := [*coco_splits(self.path)]) > 1 else []
-            )
-        return yolo_splits(self.path) if self.kind == "yolo" else list(voc_splits(self.path))
 
-    def usual_split(self, training: bool) -> str | None:
-        """Never a pair that overlaps: VOC's val is trained on only if there is a test list."""
-        if not (splits := self.splits()):
-            return None
-        usual = ["train"] if training else ["val", "test"]
-        if self.kind == "voc" and "test" in splits:
-            usual = ["trainval", "train"] if training else ["test"]
-        # COCO's own are called train2017 and so on.
-        named = {
-            name.rstrip("0123456789") if self.kind == "coco" else name: name for name in splits
-        }
-        if (split := next((named[name] for name in usual if name in named), None)) is None:
-            raise BrgpuError(f"{self.path} has no split '{usual[0]}'; choose one with --split.")
-        return split
-
-    def read(
-        self, split: str | None, frame: str | None
-    ) -> tuple[list[Entry], list[str] | None, dict[str, int | str], list[str]]:
-        """The entries, the classes if they are declared, and any ids of theirs."""
-        if self.kind == "voc":
-            return read_voc(self.path, split, frame), None, {}, []
-        if self.kind == "yolo":
-            entries, classes, unlabelled = read_yolo(self.path, split, frame)
-            return entries, classes, {}, unlabelled
-        files = coco_splits(self.path) if self.path.is_dir() else {"": self.path}
-        if split is not None and (split := {"valid": "val"}.get(split, split)) not in files:
-            known = ", ".join(files) or "none: a COCO file is one split"
-            raise BrgpuError(f"{self.path} has no split '{split}'; it has {known}.")
-        parts = [read_coco(file, frame) for name, file in files.items() if split in (None, name)]
-        ids = {name: key for _, own in parts for name, key in own.items()}
-        return [entry for entries, _ in parts for entry in entries], list(ids), ids, []
+def _refuse(folder: Path) -> NoReturn:
+    if len(configs := visible(folder, *(f"*{suffix}" for suffix in CONFIG_SUFFIXES))) > 1:
+        raise BrgpuError(f"{folder} holds {configs[0].name} and {configs[1].name}; give one file.")
+    raise BrgpuError(f"There are no VOC, COCO or YOLO annotation files in {folder}.")

@@ -1,189 +1,211 @@
-"""PASCAL VOC annotations: one XML file an image, with 1-based, inclusive corners."""
+"""A folder of PASCAL VOC annotations: one XML file an image, split by lists or by folders."""
 
-import logging
 import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostring
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-from brgpu.datasets.entry import MAX_DEPTH, Entry, read_lines, to_upright
+from brgpu.datasets.annotations import Annotations, Reading
+from brgpu.datasets.boxes import Frame
+from brgpu.datasets.entry import Entry
+from brgpu.datasets.files import are_copies, folded, is_hidden, photos_among, read_lines, visible
+from brgpu.datasets.pairing import Pairing, place_of, stem_of
+from brgpu.datasets.splits import find_split, folder_splits, split_names
+from brgpu.datasets.voc_xml import parse_xml, read_entry
 from brgpu.errors import BrgpuError
-from brgpu.images.decode import was_drawn
 from brgpu.images.walk import walk_files
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.folders import EXPORT_LIST
 
 _MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
-
-log = logging.getLogger("brgpu")
-
-
-def _stem(path: Path) -> str:
-    return unicodedata.normalize("NFC", path.stem)
+_CLASS_LIST = re.compile(r".+_(train|val|trainval|test)")
+_File = TypeVar("_File", str, Path)
 
 
-def _parse(path: Path) -> Element:
-    from defusedxml import DefusedXmlException
-    from defusedxml.ElementTree import iterparse
-
-    depth = 0
-    try:
-        with path.open("rb") as file:
-            for event, element in iterparse(file, ("start", "end")):
-                depth += 1 if event == "start" else -1
-                element.tag = element.tag.lower()
-                if depth > MAX_DEPTH:
-                    raise ParseError(f"nested over the limit of {MAX_DEPTH} deep")
-    except DefusedXmlException as error:
-        raise BrgpuError(f"{path}: XML entities are not allowed.") from error
-    except (ParseError, ValueError, LookupError) as error:
-        raise BrgpuError(f"{path}: cannot be read as XML: {error}.") from error
-    root: Element = element
-    return root
-
-
-def _number(parent: Element, name: str, where: str, default: str = "") -> float:
-    text = (parent.findtext(name) or "").strip() or default
-    try:
-        return float(
-            {"true": 1, "false": 0, "unspecified": 0}.get(text.lower(), text) if default else text
-        )
-    except ValueError:
-        raise BrgpuError(f"{where}: <{name}> should be a number, not '{text}'.") from None
-
-
-def _entry(annotation: Path, root: Element, image: str, frame: str | None) -> Entry:
-    boxes, names, difficult, truncated = [], [], [], []
-    for i, thing in enumerate(root.findall("object"), 1):
-        where = f"{annotation}, object {i}"
-        if not (name := unicodedata.normalize("NFC", (thing.findtext("name") or "").strip())):
-            raise BrgpuError(f"{where}: it has no <name>.")
-        x0, y0, x1, y1 = (
-            _number(thing, f"bndbox/{k}", where) for k in ("xmin", "ymin", "xmax", "ymax")
-        )
-        if x1 < x0 or y1 < y0:
-            raise BrgpuError(f"{where}: the box is inverted.")
-        flat = x1 == x0 or y1 == y0  # a click without a drag
-        # Many tools write a corner at 0, which is then the image's edge.
-        boxes.append([x0, y0, x0, y0] if flat else [x0 and x0 - 1, y0 and y0 - 1, x1, y1])
-        names.append(name)
-        difficult.append(_number(thing, "difficult", where, "0") != 0)
-        truncated.append(_number(thing, "truncated", where, "0") != 0)
-    width, height = (_number(root, f"size/{k}", str(annotation), "0") for k in ("width", "height"))
-    size, upright = to_upright(image, boxes, (width, height), str(annotation), frame)
-    return Entry(image, size, upright, names, difficult, truncated, str(annotation))
-
-
-def _root(path: PathLike) -> Path:
-    """The folder itself or, as in `VOCdevkit/VOC2007`, its one VOC subfolder."""
-    inner = [sets.parent for sets in Path(path).glob("*/ImageSets")]
-    return inner[0] if len(inner) == 1 else Path(path)
-
-
-def voc_splits(path: PathLike) -> dict[str, Path]:
-    """A VOC folder's lists of images, by name."""
-    return {p.stem: p for p in sorted(_root(path).glob("ImageSets/Main/[!.]*.txt"))}
-
-
-def _listed(folder: Path, split: str) -> list[str]:
-    lists = voc_splits(folder)
-    parts = ["train", "val"] if split == "trainval" and split not in lists else [split]
-    if not all(part in lists for part in parts):
-        known = ", ".join(name for name in lists if "_" not in name) or "no ImageSets/Main lists"
-        raise BrgpuError(f"{folder} has no split '{split}'; it has {known}.")
-    stems = [unicodedata.normalize("NFC", line) for p in parts for _, line in read_lines(lists[p])]
-    return list(dict.fromkeys(stems))
-
-
-def _annotations(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder of a dataset with its file names, passing over exports inside it."""
     seen: set[str] = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen or (seen and EXPORT_LIST in files):
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "@", "__")))
-        yield from (
-            Path(parent, n)
-            for n in sorted(files)
-            if n.lower().endswith(".xml") and n[0] != "." and not n.endswith(".aux.xml")  # GDAL's
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        yield Path(parent), sorted(name for name in files if not name.startswith("."))
+
+
+def _scope(listing: Path) -> Path:
+    """Return the folder whose images a list names."""
+    sets = (folder for folder in listing.parents[:2] if folder.name.lower() == "imagesets")
+    return next(sets, listing).parent
+
+
+class VocFolder(Annotations):
+    """The XML files under a folder."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.files: list[Path] = []
+        self.devkit_lists: list[Path] = []  #: those in `ImageSets/Main`, or in `ImageSets`
+        for folder, names in _walk(path):
+            for name in names:
+                if name.lower().endswith(".xml") and not name.endswith(".aux.xml"):  # GDAL's
+                    self.files.append(folder / name)
+            if folder.as_posix().lower().endswith(("imagesets/main", "imagesets")):
+                self.devkit_lists += [folder / name for name in names if name.endswith(".txt")]
+
+    @cached_property
+    def images(self) -> list[str]:
+        """Every image in the folder, other than the devkit's masks."""
+        images = walk_files(self.path)
+        return [p for p in images if os.path.basename(os.path.dirname(p)) not in _MASK_FOLDERS]
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        return Pairing(self.path, self.images, self.files)
+
+    @cached_property
+    def _lists(self) -> dict[str, list[Path]]:
+        """Each split's lists of images. Lists by class stand in for a split that has no other."""
+        files = self.devkit_lists
+        if not files:
+            beside = {file.stem: file for file in visible(self.path, "*.txt")}
+            described = {file.stem for file in self.files}  # a YOLO label file is no list
+            files = [beside[stem] for stem in split_names(beside.keys() - described)]
+        plain, by_class = defaultdict(list), defaultdict(list)
+        for file in files:
+            if match := _CLASS_LIST.fullmatch(file.stem):
+                by_class[match[1]].append(file)
+            elif read_lines(file):
+                plain[file.stem].append(file)
+        lacking = {name: found for name, found in by_class.items() if not find_split(name, plain)}
+        return dict(sorted((plain | lacking).items()))
+
+    @cached_property
+    def _folders(self) -> dict[str, set[Path]]:
+        """Each split's folders of XML files or, if those are all in one, of images."""
+        if by_annotation := folder_splits({file.parent for file in self.files}, self.path):
+            return by_annotation
+        described = (self._pairing.images.get(stem, ()) for stem in self._pairing.annotations)
+        folders = {os.path.dirname(image) for images in described for image in images}
+        return folder_splits(set(map(Path, folders)), self.path)
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self._lists or self._folders)
+
+    def preferred_splits(self, training: bool) -> list[str]:
+        """With a test split, follow the VOC challenge, which trains on `trainval`."""
+        if find_split("test", self.splits):
+            return ["trainval", "train"] if training else ["test"]
+        return super().preferred_splits(training)
+
+    def read(self, split: str | None, frame: Frame | None) -> Reading:
+        if split is not None and self._lists:
+            files, unlabelled = self._listed(self._lists_of(split))
+            return Reading(self._entries(files, frame), unlabelled=unlabelled)
+        files = sorted(self.files, key=lambda file: file.stem)
+        if split is not None:
+            folders = {folder for name in self._parts(split) for folder in self._folders[name]}
+            files = [file for file in files if self._lies_in(file, folders)]
+        entries = self._entries(files, frame)
+        return Reading(entries, unlabelled=self._beside(entries), unlisted=True)
+
+    def _parts(self, split: str) -> list[str]:
+        if split == "trainval" and not find_split(split, self.splits):
+            return [self.split_named("train"), self.split_named("val")]
+        return [self.split_named(split)]
+
+    def _lists_of(self, split: str) -> list[Path]:
+        if split not in self._lists and (own := [f for f in self.devkit_lists if f.stem == split]):
+            return own
+        return [file for name in self._parts(split) for file in self._lists[name]]
+
+    def _lies_in(self, annotation: Path, folders: set[Path]) -> bool:
+        if annotation.parent in folders:
+            return True
+        if any(annotation.parent in others for others in self._folders.values()):
+            return False
+        image = self._pairing.image_of(annotation)
+        return image is not None and Path(image).parent in folders
+
+    def _listed(self, lists: list[Path]) -> tuple[list[Path], list[str]]:
+        """Return the annotations that the lists name, and the listed images that have none."""
+        files: list[Path] = []
+        unlabelled: list[str] = []
+        for listing in lists:
+            scope = os.path.join(_scope(listing), "")
+            for line in read_lines(listing):
+                if found := self._named(line.text, self._pairing.annotations, scope):
+                    files += found
+                elif images := self._named(line.text, self._pairing.images, scope):
+                    unlabelled += photos_among(images)
+                else:
+                    raise BrgpuError(f"{line.where}: there is no XML file or image {line.text}.")
+        if not files:
+            raise BrgpuError(f"{lists[0]}: none of its images has an XML file.")
+        return list(dict.fromkeys(files)), list(dict.fromkeys(unlabelled))
+
+    def _named(self, line: str, by_stem: dict[str, list[_File]], scope: str) -> list[_File]:
+        """Return the files that a list's line names by stem or path, maybe before more columns."""
+        for name in dict.fromkeys([line, line.rsplit(None, 1)[0], line.split()[0]]):
+            folder, _, last = name.replace("\\", "/").rpartition("/")
+            files = by_stem.get(folded(last)) or by_stem.get(stem_of(last), [])
+            files = [file for file in files if os.fspath(file).startswith(scope)]
+            if len(files) > 1 or (files and folder):
+                files = self._nearest(PurePosixPath(folder, last), files, scope)
+            if files:
+                return files
+        return []
+
+    def _nearest(self, written: PurePosixPath, files: list[_File], scope: str) -> list[_File]:
+        """Choose among files of one stem by the folders and the case that a list gives."""
+        wanted = place_of(written.parent)
+        outer = place_of(Path(scope).relative_to(self.path))
+        places = {file: self._pairing.place(file) - outer for file in files}
+        files = [file for file in files if places[file] <= wanted or wanted <= places[file]]
+
+        def distance(file: _File) -> tuple[int, bool]:
+            return len(places[file] ^ wanted), not written.name.startswith(Path(file).stem)
+
+        least = min(map(distance, files), default=None)
+        return [file for file in files if distance(file) == least]
+
+    def _entries(self, files: list[Path], frame: Frame | None) -> list[Entry]:
+        entries: dict[str, Entry] = {}
+        strays: list[BrgpuError] = []
+        for file in progress(files, "Reading annotations"):
+            root = parse_xml(file)
+            image = self._pairing.image_of(file)
+            if root.tag != "annotation":
+                strays.append(BrgpuError(f"{file} is no VOC annotation: its root is <{root.tag}>."))
+                if image is not None:
+                    raise strays[-1]
+            elif image is None:
+                raise BrgpuError(f"{file}: there is no image named {file.stem} that goes with it.")
+            elif image not in entries:
+                entries[image] = read_entry(file, root, image, frame)
+            elif not are_copies([entries[image].where, str(file)]):
+                raise BrgpuError(f"Both {entries[image].where} and {file} describe {image}.")
+        if strays and not entries:
+            raise strays[0]
+        return list(entries.values())
+
+    def _beside(self, entries: list[Entry]) -> list[str]:
+        """Return the images that lie among the annotated ones, but have no XML file."""
+        annotated = {os.path.splitext(str(entry.image))[0] for entry in entries}
+        folders = set(map(os.path.dirname, annotated))
+        return photos_among(
+            image
+            for image in self.images
+            if os.path.dirname(image) in folders and os.path.splitext(image)[0] not in annotated
         )
 
 
-def is_voc(folder: Path) -> bool:
-    """Whether it holds an XML file."""
-    return any(_annotations(folder))
-
-
-def _partner(annotation: Path, images: list[Path]) -> str:
-    """Of the images with the annotation's stem, the one whose folder is most like its own."""
-
-    def likeness(image: Path) -> tuple[bool, int]:
-        return image.parent == annotation.parent, len(
-            set(image.parent.parts) & set(annotation.parent.parts)
-        )
-
-    images = [image for image in images if len(images) == 1 or not was_drawn(str(image))]
-    if not images:
-        raise BrgpuError(f"{annotation}: there is no image named {annotation.stem}.")
-    best = [image for image in images if likeness(image) == max(map(likeness, images))]
-    if len(best) > 1:
-        raise BrgpuError(f"{annotation} could belong to {best[0]} or to {best[1]}.")
-    return str(best[0])
-
-
-def read_voc(path: PathLike, split: str | None, frame: str | None) -> list[Entry]:
-    """The entries of a split, or of every annotation. Files are paired by their stems."""
-    folder = _root(path)
-    images, annotations = defaultdict(list), defaultdict(list)
-    for image in map(Path, walk_files(folder)):
-        if image.parent.name not in _MASK_FOLDERS:
-            images[_stem(image)].append(image)
-    for annotation in _annotations(folder):
-        annotations[_stem(annotation)].append(annotation)
-    stems = sorted(annotations) if split is None else _listed(folder, split)
-    entries = []
-    for stem in progress(stems, "Reading annotations"):
-        if stem not in annotations:
-            raise BrgpuError(f"{folder}: split '{split}' lists {stem}, but there is no {stem}.xml.")
-        for annotation in annotations[stem]:
-            if (root := _parse(annotation)).tag != "annotation":
-                raise BrgpuError(f"{annotation} is no VOC annotation: its root is <{root.tag}>.")
-            entries.append(_entry(annotation, root, _partner(annotation, images[stem]), frame))
-    if split is None and (bare := images.keys() - annotations.keys()):
-        log.warning(
-            "%d images have no annotation file and are left out, such as %s.", len(bare), min(bare)
-        )
-    if not entries:
-        raise BrgpuError(f"{folder}: split '{split}' is empty.")
-    return entries
-
-
-def _fill(parent: Element, **values: object) -> None:
-    for tag, value in values.items():
-        text = f"{value:.15g}" if isinstance(value, float) else str(value)
-        SubElement(parent, tag).text = re.sub(r"[\x00-\x1f\ufffe\uffff]", " ", text)  # not in XML
-
-
-def write_voc(
-    entries: Sequence[Entry], files: Sequence[str], ids: dict[str, int | str]
-) -> dict[str, str]:
-    """The text of each file to write. A box that is to be ignored becomes difficult."""
-    texts = {}
-    for entry, file in zip(entries, files, strict=True):
-        _fill(root := Element("annotation"), folder="JPEGImages", filename=file)
-        _fill(SubElement(root, "size"), width=entry.size[0], height=entry.size[1], depth=3)
-        for i, (x0, y0, x1, y1) in enumerate(entry.boxes.tolist()):
-            flags = {"truncated": int(entry.truncated[i]), "difficult": int(entry.ignore[i])}
-            _fill(thing := SubElement(root, "object"), name=entry.names[i], pose="Unspecified")
-            _fill(thing, **flags, **({"score": entry.scores[i]} if entry.scores else {}))
-            # Corners that meet would be read as no box.
-            far = {"xmax": max(x1, x0 + 1.001), "ymax": max(y1, y0 + 1.001)}
-            _fill(SubElement(thing, "bndbox"), xmin=x0 + 1, ymin=y0 + 1, **far)
-        indent(root)
-        texts[f"Annotations/{Path(file).stem}.xml"] = tostring(root, "unicode") + "\n"
-    return texts
+def voc_splits(path: PathLike) -> list[str]:
+    """Return the names of a VOC folder's splits."""
+    return VocFolder(Path(os.path.abspath(path))).splits

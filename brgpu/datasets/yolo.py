@@ -1,212 +1,209 @@
-"""YOLO annotations: a `data.yaml`, and a text file an image, with boxes as shares of its size."""
+"""YOLO annotations: a text file an image, with boxes as shares of the image's size."""
 
-import logging
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import yaml
-
-from brgpu.datasets.entry import (
-    Entry,
-    check_depth,
-    class_name,
-    existing,
-    read_lines,
-    to_upright,
-    too_deep,
-)
+from brgpu.datasets.annotations import Annotations, Reading
+from brgpu.datasets.boxes import MAX_SHARE, Frame, Header, around_centre
+from brgpu.datasets.entry import Entry
+from brgpu.datasets.files import Line, existing, only_image, photos_among, read_lines
+from brgpu.datasets.splits import find_split, folder_splits
+from brgpu.datasets.yolo_config import YoloConfig
 from brgpu.errors import BrgpuError
-from brgpu.images.decode import was_drawn
 from brgpu.images.walk import walk_files
 from brgpu.progress import progress
 
-_SPLITS = ("train", "val", "test")
-_OVERHANG = 1.5  # a share of the image; a larger number is in pixels
-
-log = logging.getLogger("brgpu")
-
-
-def _config(path: Path) -> dict[str, Any]:
-    if path.suffix == ".txt":  # LabelImg's folder, with only a list of classes
-        return {}
-    try:  # as plain text, so that classes called `no` or `007` keep their names
-        config = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    except RecursionError:
-        raise too_deep(path) from None
-    except yaml.YAMLError as error:
-        raise BrgpuError(
-            f"{path}: cannot be read as YAML: {' '.join(str(error).split())}"
-        ) from error
-    check_depth(config, path)
-    if not isinstance(config, dict):
-        raise BrgpuError(f"{path} is no YOLO dataset: it should name its splits and classes.")
-    if "kpt_shape" in config:
-        raise BrgpuError(f"{path} describes keypoints; brgpu reads boxes and polygons.")
-    return {"val": config.get("valid")} | config
+_IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
+_LABEL_FOLDERS = ("labels", "annotations", "label")
+_BOX, _TRIANGLE = 4, 6  # values after the class
 
 
-def _find(written: str, path: Path, base: Any) -> Path | None:
-    """What a `data.yaml` points to, even if it was written on another machine."""
-    written, here = written.strip().replace("\\", "/"), path.parent
-    root = here / base.replace("\\", "/") if isinstance(base, str) else here
-    parts = [part for part in written.split("/") if part]
-    # `train/images` must not come down to a folder `images` that other splits would find too.
-    split = len(parts) > 1 and parts[-2].lower().startswith(_SPLITS)
-    ends = (parts[i:] for i in range(len(parts) - (split and parts[-1] == "images")))
-    places = [here / written.removeprefix("../")] if written.startswith("../") else []
-    places += [root / written, *(here.joinpath(*end) for end in ends)]
-    return next(filter(None, map(existing, places)), None) if written else None
+class _Row(NamedTuple):
+    name: str
+    values: list[float]  #: a box's centre and size, or a polygon's points
+
+    def corners(self, width: int, height: int) -> list[float]:
+        """Return the box, or the one that holds the polygon, as xyxy in pixels."""
+        xs = [x * width for x in self.values[::2]]
+        ys = [y * height for y in self.values[1::2]]
+        if len(self.values) == _BOX:
+            return around_centre(xs[0], ys[0], xs[1], ys[1])
+        return [min(xs), min(ys), max(xs), max(ys)]
 
 
-def _places(path: Path, config: dict[str, Any], split: str) -> list[Path | None]:
-    def find(name: str) -> list[Path | None]:
-        listed = own if isinstance(own := config.get(name) or [], list) else [own]
-        return [_find(p, path, config.get("path")) if isinstance(p, str) else None for p in listed]
-
-    # Another set's train/images, from another machine, is not this one's.
-    other = (
-        split != "train"
-        and re.match(r"/|\w:", str(config.get(split)))
-        and config.get(split) != config.get("train")
-    )
-    return [None if other and place in find("train") else place for place in find(split)]
-
-
-def yolo_splits(path: Path) -> list[str]:
-    """The splits that are there."""
-    config = _config(path)
-    return [name for name in _SPLITS if any(_places(path, config, name))]
-
-
-def _images(place: Path, path: Path, base: Any) -> list[str]:
-    if place.is_dir():
-        return walk_files(place)
-    images = []
-    for where, line in read_lines(place):
-        if not (found := existing(place.parent / line) or _find(line, path, base)):
-            raise BrgpuError(f"{where}: there is no image {line}.")
-        images.append(str(found))
-    return images
-
-
-def _label_file(image: str) -> Path:
-    *folders, name = Path(image).with_suffix(".txt").parts
-    marks = [i for i, folder in enumerate(folders) if folder.lower() in ("images", "jpegimages")]
-    if marks:
-        folders[marks[-1]] = "labels"
-    apart, beside = Path(*folders, name), Path(image).with_name(name)
-    return existing(apart) or existing(beside) or apart
-
-
-def _classes(path: Path, config: dict[str, Any], labels: Iterable[Path]) -> dict[int, str]:
-    names = config.get("names")
-    if not isinstance(names, list | dict):
-        lists = (folder / "classes.txt" for folder in (path.parent, *{p.parent for p in labels}))
-        named = _find(names, path, config.get("path")) if isinstance(names, str) else None
-        if not (file := named or next(filter(None, map(existing, lists)), None)):
-            raise BrgpuError(f"{path} has no names, and there is no classes.txt.")
-        names = [line for _, line in read_lines(file)]
+def _row(line: Line, classes: dict[int, str]) -> _Row:
     try:
-        numbered = {int(k): v for k, v in names.items()} if isinstance(names, dict) else None
+        label, *values = map(float, line.text.split())
     except ValueError:
-        raise BrgpuError(f"{path}: names should map numbers to classes.") from None
-    return {
-        k: class_name(v, str(path)) for k, v in sorted((numbered or dict(enumerate(names))).items())
-    }
-
-
-def _row(line: str, where: str, classes: dict[int, str]) -> tuple[str, list[float]]:
-    """A line's class, and its box as x0, y0, x1, y1 shares."""
-    try:
-        label, *values = map(float, line.split())
-    except ValueError:
-        raise BrgpuError(f"{where}: it should be numbers, with spaces and no commas.") from None
-    if len(values) < 4 or len(values) % 2:
         raise BrgpuError(
-            f"{where}: {len(values) + 1} columns are neither a box (5) nor a polygon; scores and "
-            "keypoints are not read."
+            f"{line.where}: it should be numbers, with spaces and no commas."
+        ) from None
+    if len(values) < _BOX or len(values) % 2:
+        raise BrgpuError(
+            f"{line.where}: {len(values) + 1} columns are neither a box (5) nor a polygon; scores "
+            "and keypoints are not read."
         )
-    if not all(abs(value) <= _OVERHANG for value in values):
-        raise BrgpuError(f"{where}: values should be from 0 to 1, not pixels, keypoints or NaN.")
+    if not all(abs(value) <= MAX_SHARE for value in values):
+        raise BrgpuError(
+            f"{line.where}: values should be from 0 to 1, not pixels, keypoints or NaN."
+        )
     if label not in classes:
-        raise BrgpuError(f"{where}: unknown class {label:g}; there are {len(classes)} classes.")
-    if len(values) > 4:
-        xs, ys = values[::2], values[1::2]
-        return classes[int(label)], [min(xs), min(ys), max(xs), max(ys)]
-    x, y, width, height = values
-    if width < 0 or height < 0:
-        raise BrgpuError(f"{where}: the box is inverted.")
-    return classes[int(label)], [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-
-
-def read_yolo(
-    path: Path, split: str | None, frame: str | None
-) -> tuple[list[Entry], list[str], list[str]]:
-    """The entries of a split, or of all that are there, and the classes in declared order."""
-    path = Path(os.path.abspath(path))
-    config, there = _config(path), yolo_splits(path)
-    split = "val" if split == "valid" else split
-    if (split or config) and (split not in there if split else not there):
-        known = ", ".join(there) or "none that can be found"
-        raise BrgpuError(f"{path} has no split '{split or 'train'}'; it has {known}.")
-    places = [p for name in ([split] if split else there) for p in _places(path, config, name)]
-    if None in places:
-        raise BrgpuError(f"{path}: one of the folders of a split is not there.")
-    owners: dict[Path, str] = {}
-    for place in filter(None, places or [path.parent]):
-        for image in _images(place, path, config.get("path")):
-            if (other := owners.setdefault(label := _label_file(image), image)) != image:
-                if was_drawn(other) == was_drawn(image):
-                    raise BrgpuError(f"{label} could belong to {other} or to {image}.")
-                owners[label] = image if was_drawn(other) else other
-    bare = [label for label in owners if label.name == "classes.txt" or not label.is_file()]
-    if len(bare) == len(owners):
         raise BrgpuError(
-            f"{path}: there are no label files, such as {bare[0]}."
-            if bare
-            else f"{path}: the split has no images."
+            f"{line.where}: unknown class {label:g}; there are {len(classes)} classes."
         )
-    whole = not any(place and place.is_file() for place in places)  # a list may take only some
-    for folder in {label.parent for label in owners} if whole else ():
-        texts = folder.glob("[!.]*.txt") if "labels" in map(str.lower, folder.parts[-3:]) else ()
-        if stray := [p for p in texts if p not in owners and p.name.lower() != "classes.txt"]:
-            raise BrgpuError(f"{min(stray)}: there is no image named {min(stray).stem}.")
-    classes, entries = _classes(path, config, owners), []
-    unlabelled = [owners.pop(label) for label in bare]
-    for label, image in progress(owners.items(), "Reading annotations"):
-        lines = read_lines(label)
-        rows = [_row(line, where, classes) for where, line in lines]
-        size, boxes = to_upright(image, [r[1] for r in rows], None, str(label), frame)
-        flags = [False] * len(rows)
-        entries.append(Entry(image, size, boxes, [r[0] for r in rows], flags, where=str(label)))
-    return entries, list(dict.fromkeys(classes.values())), unlabelled
+    if len(values) == _BOX and min(values[2:]) < 0:
+        raise BrgpuError(f"{line.where}: the box is inverted.")
+    return _Row(classes[int(label)], values)
 
 
-def write_yolo(
-    entries: Sequence[Entry], files: Sequence[str], ids: dict[str, int | str]
-) -> dict[str, str]:
-    """The text of each file to write. The format has no flags, so crowds are left out."""
-    numbers, texts = {name: i for i, name in enumerate(ids)}, {}
-    if flagged := sum(sum(entry.ignore) for entry in entries):
-        log.warning(
-            "YOLO cannot mark %d boxes as ignored: crowds are left out, others kept.", flagged
+def _read_entry(label: Path, image: str, classes: dict[int, str], frame: Frame | None) -> Entry:
+    lines = read_lines(label)
+    rows = [_row(line, classes) for line in lines]
+    lengths = [len(row.values) for row in rows]
+    if max(lengths, default=0) == _TRIANGLE:
+        raise BrgpuError(
+            f"{lines[lengths.index(_TRIANGLE)].where}: 7 columns may be a box with a score and a "
+            "track id, and are read as a triangle only in a file that holds other polygons."
         )
-    for entry, file in zip(entries, files, strict=True):
-        (width, height), lines = entry.size, []
-        for name, crowd, (x0, y0, x1, y1) in zip(
-            entry.names, entry.crowd, entry.boxes.tolist(), strict=True
-        ):
-            box = (
-                (x0 + x1) / 2 / width,
-                (y0 + y1) / 2 / height,
-                (x1 - x0) / width,
-                (y1 - y0) / height,
-            )
-            if not crowd:
-                lines.append(" ".join([str(numbers[name]), *(f"{v:.8f}" for v in box)]) + "\n")
-        texts[f"labels/{Path(file).stem}.txt"] = "".join(lines)
-    config = {"train": "images", "val": "images", "names": dict(enumerate(ids))}
-    return texts | {"data.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False)}
+    header = Header.read(image)
+    frame = header.choose_frame(frame, str(label), boxed=bool(rows))
+    boxes = header.to_upright([row.corners(*header.size_in(frame)) for row in rows], frame)
+    names = [row.name for row in rows]
+    return Entry(image, header.size, boxes, names, [False] * len(rows), where=str(label))
+
+
+def _label_folders(folder: Path) -> list[Path]:
+    """Return where the label files of a folder of images may be, the usual place first."""
+    parts = folder.parts
+    marks = [i for i, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS]
+    marks = [i for i in marks if parts[i].lower().endswith("images")][-1:] + marks[-1:]
+    apart = [Path(*parts[:i], name, *parts[i + 1 :]) for i in marks for name in _LABEL_FOLDERS]
+    usual = apart[0] if apart else folder
+    others = map(existing, [folder, *apart[1:], folder / "labels"])
+    return list(dict.fromkeys([existing(usual) or usual, *filter(None, others)]))
+
+
+def _by_label_file(images: Iterable[str]) -> dict[Path, list[str]]:
+    """Group images by their label files. That of an unlabelled image is where it would be."""
+    folders: dict[str, list[Path]] = {}
+    groups = defaultdict(list)
+    for image in dict.fromkeys(images):
+        folder, name = os.path.split(image)
+        if folder not in folders:
+            folders[folder] = _label_folders(Path(folder))
+        places = [place / f"{os.path.splitext(name)[0]}.txt" for place in folders[folder]]
+        groups[next(filter(None, map(existing, places)), places[0])].append(image)
+    return groups
+
+
+def _is_label_file(path: Path) -> bool:
+    return path.name.lower() != "classes.txt" and path.is_file()
+
+
+def _refuse_strays(labels: set[Path]) -> None:
+    """Raise if a folder of labels holds one whose image is missing."""
+    for folder in sorted({label.parent for label in labels}):
+        if "labels" in map(str.lower, folder.parts[-3:]):
+            texts = (path for path in folder.glob("[!.]*.txt") if path not in labels)
+            if stray := min(filter(_is_label_file, texts), default=None):
+                raise BrgpuError(f"{stray}: there is no image named {stray.stem}.")
+
+
+class YoloFiles(Annotations):
+    """The label files that a configuration leads to or, without one, those under a folder."""
+
+    in_pixels = False
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._config = YoloConfig(path)
+        self._declared = self._config.splits()
+
+    @cached_property
+    def _everything(self) -> dict[Path, list[str]]:
+        return _by_label_file(walk_files(self._config.folder))
+
+    @cached_property
+    def _folders(self) -> dict[str, set[Path]]:
+        """The folders of images of each split that has labels."""
+        folders = {label: Path(images[0]).parent for label, images in self._everything.items()}
+        labelled = {folder for label, folder in folders.items() if _is_label_file(label)}
+        if not (splits := folder_splits(labelled, self._config.folder)):
+            return {}
+        with_unlabelled = folder_splits(set(folders.values()), self._config.folder)
+        return {name: own | with_unlabelled.get(name, set()) for name, own in splits.items()}
+
+    @cached_property
+    def _present(self) -> list[str]:
+        return [
+            name
+            for name, places in self._declared.items()
+            if any(place.is_dir() or read_lines(place) for place in filter(None, places))
+        ]
+
+    @property
+    def splits(self) -> list[str]:
+        return self._present if self._declared else list(self._folders)
+
+    def usual_split(self, training: bool) -> str | None:
+        if training and (train := find_split("train", self._declared)):
+            return self.split_named(train)  # if it is missing, no other split stands in for it
+        return super().usual_split(training)
+
+    def _listed(self, listing: Path) -> list[str]:
+        images = []
+        for line in read_lines(listing):
+            if not (
+                found := existing(listing.parent / line.text) or self._config.locate(line.text)
+            ):
+                raise BrgpuError(f"{line.where}: there is no image {line.text}.")
+            images.append(str(found))
+        return images
+
+    def _declared_images(self, split: str | None) -> dict[Path, list[str]]:
+        names = (
+            self.splits if split is None and self.splits else [self.split_named(split or "train")]
+        )
+        declared = [place for name in names for place in self._declared[name]]
+        if len(places := list(filter(None, declared))) < len(declared):
+            raise BrgpuError(f"{self.path}: one of the folders of a split is not there.")
+        images = [
+            image
+            for place in places
+            for image in (walk_files(place) if place.is_dir() else self._listed(place))
+        ]
+        if len(names) > 1 and len(set(map(os.path.dirname, images))) == 1:
+            images.sort()  # all the splits of one folder are that folder
+        groups = _by_label_file(images)
+        if all(place.is_dir() for place in places):  # a list may take only some
+            _refuse_strays(set(groups))
+        return groups
+
+    def _folder_images(self, split: str | None) -> dict[Path, list[str]]:
+        _refuse_strays(set(self._everything))
+        if split is None:
+            return self._everything
+        folders = self._folders[self.split_named(split)]
+        groups = self._everything.items()
+        return {label: images for label, images in groups if Path(images[0]).parent in folders}
+
+    def read(self, split: str | None, frame: Frame | None) -> Reading:
+        groups = self._declared_images(split) if self._declared else self._folder_images(split)
+        if not groups:
+            raise BrgpuError(f"{self.path}: the split has no images.")
+        labelled = {label: images for label, images in groups.items() if _is_label_file(label)}
+        if not labelled:
+            raise BrgpuError(f"{self.path}: there are no label files, such as {min(groups)}.")
+        folders = dict.fromkeys(label.parent for label in labelled)
+        classes = {folder: self._config.classes(folder) for folder in folders}
+        entries = [
+            _read_entry(label, only_image(label, images), classes[label.parent], frame)
+            for label, images in progress(labelled.items(), "Reading annotations")
+        ]
+        names = dict.fromkeys(name for own in classes.values() for name in own.values())
+        bare = (image for label in groups if label not in labelled for image in groups[label])
+        return Reading(entries, list(names), unlabelled=photos_among(bare))

@@ -66,6 +66,7 @@ def rank_detections(
     detections: Iterable[Boxes], data: Dataset, classes: Sequence[str], *, overlap: float = 0.5
 ) -> dict[str, Ranked]:
     """Judge one set of detections for each image. Classes without a true box are left out."""
+    data = data.spelt_as(classes)
     counts = data.counts()
     if not any(counts.get(name) for name in classes):
         raise BrgpuError(f"The dataset has no box of {', '.join(classes)}.")

@@ -31,7 +31,9 @@ def coco_precisions(
     detections: Iterable[Boxes], data: Dataset, classes: Sequence[str]
 ) -> dict[str, float]:
     """Each class's AP. Classes without a true box are left out."""
-    counts, parts = data.counts(), defaultdict(list)
+    data = data.spelt_as(classes)
+    counts = data.counts()
+    parts = defaultdict(list)
     for found, entry in zip(detections, data.entries, strict=True):
         scores, labels = found.scores.numpy(), np.array(found.labels, str)
         order, ignored = np.argsort(-scores, kind="stable"), np.array(entry.ignore, bool)

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from brgpu.errors import BrgpuError
@@ -58,10 +58,13 @@ def replacing_folder(folder: PathLike) -> Iterator[Path]:
             raise BrgpuError(f"{target / min(clash)} exists, and brgpu did not write it.")
         _note(target, ours | new)
         for name in sorted(new, key=lambda name: -name.count("/")):  # the top's files list the rest
-            (target / name).parent.mkdir(exist_ok=True)
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(target / name)
         for name in ours - new:
             (target / name).unlink()
+            for parent in Path(name).parents[:-1]:
+                with suppress(OSError):  # it goes only if that emptied it
+                    (target / parent).rmdir()
         _note(target, new)
     finally:
         shutil.rmtree(staged, ignore_errors=True)

@@ -6,21 +6,36 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
+_LONGEST = 200  # bytes
+# A dot would hide the file. Line breaks and undecodable bytes would spoil a list of names.
+_UNSAFE = re.compile(r"^\.|[\x00-\x1f\x85\u2028\u2029\\\ufffd-\uffff]")
+# Readers of lists strip their lines, and take a leading # for a comment.
+_UNLISTABLE = re.compile(r"^[#\s]|\s$")
+
 
 class Names:
-    """Gives each image a stem of its own, even on a disk that ignores case and accents' forms."""
+    """Gives each image a stem of its own, even on a disk that ignores case and accents' forms.
 
-    def __init__(self) -> None:
+    Args:
+        listable: Whether each name must also survive as a line in a dataset's list of images.
+    """
+
+    def __init__(self, *, listable: bool = False) -> None:
+        self._listable = listable
         self._used: Counter[str] = Counter()
 
     def of(self, image: object) -> str:
-        """Its file's stem, with the time of a video frame, and a number if that is taken."""
+        """Return its file's stem, with the time of a video frame, and a number if that is taken."""
         stem = Path(image).stem if isinstance(image, str | os.PathLike) else "image"
-        stem = os.fsencode(stem)[:200].decode(errors="replace")
-        stem = unicodedata.normalize("NFC", re.sub(r"^\.|[\x00-\x1f\\\ufffd-\uffff]", "_", stem))
+        stem = os.fsencode(stem)[:_LONGEST].decode(errors="replace")
+        stem = unicodedata.normalize("NFC", _UNSAFE.sub("_", stem))
+        if self._listable:
+            stem = _UNLISTABLE.sub("_", stem)
         if (time := getattr(image, "time", None)) is not None:
             stem += f"_{time:.2f}s"
-        name = stem = stem + "_" if stem.lower() == "classes" else stem  # YOLO's own file
+        if stem.lower() == "classes":  # YOLO's own file
+            stem += "_"
+        name = stem
         while name.lower() in self._used:
             self._used[stem.lower()] += 1
             name = f"{stem}-{self._used[stem.lower()]}"

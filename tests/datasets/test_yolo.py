@@ -23,10 +23,10 @@ def read(folder, rows=ROW, config="train: train/images\n" + NAMES, split="train"
 
 
 def test_boxes_and_polygons_as_editors_save_them(tmp_path):
-    rows = "\ufeff 1.0\t0.5 0.5  0.25 0.5 \r\n\r\n0 0.25 0.5 0.75 0.25 0.5 1"
+    rows = "\ufeff 1.0\t0.5 0.5  0.25 0.5 \r\n\r\n0 0.25 0.5 0.75 0.25 0.5 1\r\n0 0 0 1 0 1 1 0 1"
     data = read(tmp_path, rows, "\ufefftrain: train/images\r\n" + NAMES)
-    assert data.boxes[0].tolist() == [BOX, [25, 20, 75, 80]]
-    assert (data.labels, data.classes) == ([["cream cheese", "no"]], ["no", "cream cheese"])
+    assert data.boxes[0].tolist() == [BOX, [25, 20, 75, 80], [0, 0, 100, 80]]
+    assert (data.labels, data.classes) == ([["cream cheese", "no", "no"]], ["no", "cream cheese"])
     assert read(tmp_path, "0 0.5 0.5 1 1").labels == [["no"]]  # edited since
 
 
@@ -91,6 +91,7 @@ def test_a_turned_photo_is_upright_with_a_notice_and_an_option(tmp_path, caplog)
         "0 0,5 0,5 0,2 0,2",
         "0 50 40 20 20",
         "0 0.5 0.5 0.2 0.2 0.93",
+        "0 .5 .5 .2 .2 0.93 1",
         "0 0.5 0.5 0.2 0.2 0.5 0.5 2",
         "0 0.5 0.5 0.2 0.2 0.5 0.5 2 0.4 0.4 1",
         "0 0.5 0.5 -0.2 0.2",

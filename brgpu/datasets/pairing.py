@@ -1,0 +1,116 @@
+"""Finding the image that an annotation file describes, in any layout of folders.
+
+Files pair by their stems. Since cameras repeat those, the folders must agree too. A folder's
+*place* is its path without the parts that only tell the kind of file: `JPEGImages/cam1`,
+`Annotations/cam1` and `cam1/xml` are all the place `cam1`.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path, PurePath
+
+from brgpu.datasets.files import folded, only_image, photos_among
+from brgpu.datasets.splits import split_in, subject_of
+from brgpu.images.walk import IMAGE_SUFFIXES
+
+Place = frozenset[tuple[str, ...]]
+
+
+def stem_of(name: str) -> str:
+    """Return what the files of one image share: `A.JPG`, `a.xml` and `a.jpg.xml` all give "a"."""
+    name = folded(name).removesuffix(".xml")
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix in IMAGE_SUFFIXES else name
+
+
+@lru_cache(1024)
+def place_of(folder: PurePath) -> Place:
+    """Return the place of a folder, given by its path within the dataset."""
+    parts = ((split_in(part) or "", *subject_of(part)) for part in folder.parts)
+    return frozenset(part for part in parts if any(part))
+
+
+def _are_rivals(first: PurePath, second: PurePath) -> bool:
+    """Tell whether the names of two folders show that they hold different pictures."""
+    shared = len(Path(os.path.commonpath([first, second])).parts)
+    tails = [folder.parts[shared:] for folder in (first, second)]
+    splits = [{split_in(part) for part in tail} - {None} for tail in tails]
+    if all(splits) and splits[0] != splits[1]:
+        return True
+    if not any(place_of(PurePath(*tail[:1])) for tail in tails):  # Annotations/x and Images/y
+        return True
+    return len({re.sub(r"\d+|(?<=[a-z_ -])[A-Z]\b", "", "/".join(tail)) for tail in tails}) == 1
+
+
+class Pairing:
+    """The images and annotation files under one folder, by stem."""
+
+    def __init__(self, root: Path, images: Iterable[str], annotations: Iterable[Path]) -> None:
+        self._root = root
+        self._folders: dict[str, PurePath] = {}
+        self.images: dict[str, list[str]] = defaultdict(list)
+        self.annotations: dict[str, list[Path]] = defaultdict(list)
+        for image in images:
+            self.images[folded(os.path.splitext(os.path.basename(image))[0])].append(image)
+        for annotation in annotations:
+            self.annotations[self._stem(annotation)].append(annotation)
+        self._paired_places: set[Place] = set()
+        self._side_by_side: set[PurePath] = set()
+        for stem, files in self.annotations.items():
+            for annotation in files:
+                for image in self._in_place(annotation, stem):
+                    self._paired_places.add(self.place(image))
+                    if self.folder(image) == self.folder(annotation):
+                        self._side_by_side.add(self.folder(image))
+
+    def _stem(self, annotation: Path) -> str:
+        whole = folded(annotation.stem)
+        return whole if whole in self.images else stem_of(annotation.name)
+
+    def folder(self, file: str | Path) -> PurePath:
+        """Return a file's folder, relative to the root."""
+        if (parent := os.path.dirname(file)) not in self._folders:
+            self._folders[parent] = PurePath(parent).relative_to(self._root)
+        return self._folders[parent]
+
+    def place(self, file: str | Path) -> Place:
+        """Return the place of a file's folder."""
+        return place_of(self.folder(file))
+
+    def _in_place(self, annotation: Path, stem: str) -> list[str]:
+        place = self.place(annotation)
+        return [image for image in self.images.get(stem, ()) if self.place(image) == place]
+
+    def _could_describe(self, annotation: Path, image: str, stem: str) -> bool:
+        """Tell whether an annotation with no image in its own place may describe this one."""
+        here, there = self.place(annotation), self.place(image)
+        if any(self.place(other) == there for other in self.annotations[stem]):
+            return False
+        if here < there or there < here:
+            return self.folder(annotation) not in self._side_by_side
+        if self._paired_places & {here, there}:
+            return False
+        return not _are_rivals(self.folder(annotation), self.folder(image))
+
+    def image_of(self, annotation: Path) -> str | None:
+        """Return the image that an annotation describes, or None if it is not there."""
+        stem = self._stem(annotation)
+        images = self._in_place(annotation, stem) or [
+            image
+            for image in self.images.get(stem, ())
+            if self._could_describe(annotation, image, stem)
+        ]
+        if len(images) < 2:
+            return next(iter(images), None)
+
+        def likeness(image: str) -> tuple[bool, int, bool]:
+            folders = self.folder(image), self.folder(annotation)
+            shared = set(folders[0].parts) & set(folders[1].parts)
+            return folders[0] == folders[1], len(shared), Path(image).stem == annotation.stem
+
+        photos = photos_among(images) or images
+        best = max(map(likeness, photos))
+        return only_image(annotation, [image for image in photos if likeness(image) == best])

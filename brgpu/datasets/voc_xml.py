@@ -1,0 +1,90 @@
+"""One PASCAL VOC annotation file, whose corners are 1-based and inclusive."""
+
+import io
+import math
+import re
+from pathlib import Path
+from xml.etree.ElementTree import Element, ParseError
+
+from brgpu.datasets.boxes import Frame, Header, around_centre, enclose_rotated
+from brgpu.datasets.classes import class_name
+from brgpu.datasets.entry import Entry
+from brgpu.datasets.files import MAX_DEPTH
+from brgpu.errors import BrgpuError
+
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)")
+_FLAG_WORDS = {"": 0, "false": 0, "unspecified": 0, "true": 1}
+
+
+def parse_xml(path: Path) -> Element:
+    """Return a file's root element, with all tags in lower case."""
+    from defusedxml import DefusedXmlException
+    from defusedxml.ElementTree import iterparse
+
+    content = path.read_bytes()
+    declared = _DECLARED_ENCODING.match(content)
+    depth = 0
+    try:
+        # The parser itself refuses multi-byte encodings such as GB2312 and Shift JIS.
+        file = (
+            io.StringIO(content.decode(declared[1].decode())) if declared else io.BytesIO(content)
+        )
+        for event, element in iterparse(file, ("start", "end")):
+            depth += 1 if event == "start" else -1
+            element.tag = element.tag.lower()
+            if depth > MAX_DEPTH:
+                raise ParseError(f"nested over the limit of {MAX_DEPTH} deep")
+    except DefusedXmlException as error:
+        raise BrgpuError(f"{path}: XML entities are not allowed.") from error
+    except (ParseError, ValueError, LookupError) as error:
+        raise BrgpuError(f"{path}: cannot be read as XML: {error}.") from error
+    root: Element = element
+    return root
+
+
+def _number(parent: Element, tag: str, where: str, *, optional: bool = False) -> float:
+    text = (parent.findtext(tag) or "").strip()
+    try:
+        return float(_FLAG_WORDS.get(text.lower(), text) if optional else text)
+    except ValueError:
+        raise BrgpuError(f"{where}: <{tag}> should be a number, not '{text}'.") from None
+
+
+def _box(thing: Element, where: str) -> list[float]:
+    """Return an object's corners from 0. A rotated box gives the upright one that holds it."""
+    if thing.find("robndbox") is not None and thing.find("bndbox") is None:  # roLabelImg's
+        tags = ["cx", "cy", "w", "h", "angle"]
+        x, y, width, height, angle = (_number(thing, f"robndbox/{tag}", where) for tag in tags)
+        return enclose_rotated(around_centre(x, y, width, height), math.degrees(angle))
+    tags = ["xmin", "ymin", "xmax", "ymax"]
+    x0, y0, x1, y1 = (_number(thing, f"bndbox/{tag}", where) for tag in tags)
+    if x1 < x0 or y1 < y0:
+        raise BrgpuError(f"{where}: the box is inverted.")
+    if x1 == x0 or y1 == y0:  # a click without a drag
+        return [x0, y0, x0, y0]
+    # Many tools write a corner at 0, which is then the image's edge.
+    box = [x0 and x0 - 1, y0 and y0 - 1, x1, y1]
+    if (attributes := thing.find("attributes")) is not None:  # CVAT's
+        for attribute in attributes:
+            if attribute.findtext("name") == "rotation":
+                return enclose_rotated(box, _number(attribute, "value", where, optional=True))
+    return box
+
+
+def read_entry(annotation: Path, root: Element, image: str, frame: Frame | None) -> Entry:
+    """Return the entry that the parsed file `annotation` gives for its image."""
+    boxes, names, difficult, truncated = [], [], [], []
+    for i, thing in enumerate(root.findall("object"), 1):
+        where = f"{annotation}, object {i}"
+        if not (name := (thing.findtext("name") or "").strip()):
+            raise BrgpuError(f"{where}: it has no <name>.")
+        names.append(class_name(name, where))
+        boxes.append(_box(thing, where))
+        difficult.append(_number(thing, "difficult", where, optional=True) != 0)
+        truncated.append(_number(thing, "truncated", where, optional=True) != 0)
+    where = str(annotation)
+    declared = [_number(root, f"size/{side}", where, optional=True) for side in ("width", "height")]
+    header = Header.read(image)
+    frame = header.choose_frame(frame, where, declared, boxed=bool(boxes))
+    upright = header.to_upright(boxes, frame)
+    return Entry(image, header.size, upright, names, difficult, truncated, where)

@@ -1,0 +1,224 @@
+"""The folders that annotation tools write: their format, their splits and their pairs of files."""
+
+import pytest
+
+import brgpu
+from tests.datasets.trees import BOX, XML, coco, relative, usual_splits, write
+from tests.helpers import voc_xml
+
+CLASSES = {"classes.txt": "cat\n"}
+YAML = "names: [cat]\ntrain: images/train\nval: images/val\n"
+YOLO = "images/train/a.jpg labels/train/a.txt images/val/b.jpg labels/val/b.txt"
+DEVKIT = "JPEGImages/a.jpg Annotations/a.xml JPEGImages/b.jpg Annotations/b.xml"
+
+#: The files, the texts, and the images to train and to evaluate on.
+LAYOUTS = {
+    "roboflow voc": (
+        "train/a.jpg train/a.xml valid/b.jpg valid/b.xml test/c.jpg test/c.xml",
+        {},
+        ["train/a.jpg", "test/c.jpg"],
+    ),
+    "voc, kind then split": (
+        "images/train/a.jpg annotations/train/a.xml images/val/a.jpg annotations/valid/a.xml",
+        {},
+        ["images/train/a.jpg", "images/val/a.jpg"],
+    ),
+    "voc, joined names": (
+        "TrainImages/a.jpg train_annots/a.xml TestImages/a.jpg test_annots/a.xml",
+        {},
+        ["TrainImages/a.jpg", "TestImages/a.jpg"],
+    ),
+    "voc from kaggle": (
+        "set/fruit_train/x/a.jpg set/fruit_train/x/a.xml set/fruit_test/b.jpg set/fruit_test/b.xml",
+        {},
+        ["set/fruit_train/x/a.jpg", "set/fruit_test/b.jpg"],
+    ),
+    "voc, only the images split": (
+        "train/a.jpg val/b.jpg xml/a.xml xml/b.xml",
+        {},
+        ["train/a.jpg", "val/b.jpg"],
+    ),
+    "voc, a test folder beside the rest": (
+        "a.jpg a.xml test/b.jpg test/b.xml",
+        {},
+        ["a.jpg", "test/b.jpg"],
+    ),
+    "voc, a folder for each vehicle": (
+        "bus/a.jpg bus/a.xml train/b.jpg train/b.xml",
+        {},
+        ["bus/a.jpg train/b.jpg"] * 2,
+    ),
+    "voc, two years": (
+        "07/JPEGImages/a.jpg 07/Annotations/a.xml 12/JPEGImages/a.jpg 12/Annotations/a.xml",
+        {"07/ImageSets/Main/test.txt": "a", "12/ImageSets/Main/trainval.txt": "a"},
+        ["12/JPEGImages/a.jpg", "07/JPEGImages/a.jpg"],
+    ),
+    "voc, subfolders": (
+        "JPEGImages/c1/a.jpg Annotations/c1/a.xml JPEGImages/c2/a.jpg Annotations/c2/a.xml",
+        {"ImageSets/Main/train.txt": "c2/a", "ImageSets/Main/val.txt": "c1\\a.jpg"},
+        ["JPEGImages/c2/a.jpg", "JPEGImages/c1/a.jpg"],
+    ),
+    "voc from vott": (
+        DEVKIT,
+        {
+            "ImageSets/Main/cat_train.txt": "a.jpg 1",
+            "ImageSets/Main/dog_train.txt": "a.jpg -1",
+            "ImageSets/Main/cat_val.txt": "b  1",
+        },
+        ["JPEGImages/a.jpg", "JPEGImages/b.jpg"],
+    ),
+    "voc from cvat": (
+        DEVKIT,
+        {"ImageSets/Main/Train.txt": "a", "ImageSets/Main/Validation.txt": "b"},
+        ["JPEGImages/a.jpg", "JPEGImages/b.jpg"],
+    ),
+    "voc from paddle": (
+        DEVKIT,
+        {"train.txt": "./JPEGImages/a.jpg ./Annotations/a.xml", "valid.txt": "JPEGImages/b.jpg"},
+        ["JPEGImages/a.jpg", "JPEGImages/b.jpg"],
+    ),
+    "voc, a lone list": (DEVKIT, {"ImageSets/Main/default.txt": "b"}, ["JPEGImages/b.jpg"] * 2),
+    "voc, any two folders": ("photos/A.JPG boxes/a.jpg.xml", {}, ["photos/A.JPG"] * 2),
+    "voc, copied files": ("images/a.jpg images/a.xml labels/a.xml", {}, ["images/a.jpg"] * 2),
+    "voc, raw": ("a.jpg a.xml", {"a.CR2": b"II*\0", "b.nef": b"II*\0"}, ["a.jpg"] * 2),
+    "voc, strays": (
+        "a.jpg a.xml",
+        CLASSES | {"label_config.xml": "<View/>", "environment.yml": "name: x"},
+        ["a.jpg"] * 2,
+    ),
+    "yolo, no yaml": (YOLO, CLASSES, ["images/train/a.jpg", "images/val/b.jpg"]),
+    "yolo, only names": (
+        "train/images/a.jpg train/labels/a.txt valid/images/a.jpg valid/labels/a.txt",
+        {"data.yaml": "names: [cat]"},
+        ["train/images/a.jpg", "valid/images/a.jpg"],
+    ),
+    "yolo, validation": (
+        YOLO + " images/test/c.jpg labels/test/c.txt",
+        {"set.yaml": YAML.replace("val:", "validation:") + "test: images/test", "env.yml": "a: b"},
+        ["images/train/a.jpg", "images/val/b.jpg"],
+    ),
+    "yolo, a stray xml": (
+        YOLO + " images/train/a.xml",
+        {"data.yaml": YAML},
+        ["images/train/a.jpg", "images/val/b.jpg"],
+    ),
+    "yolo from cvat": (
+        YOLO,
+        {
+            "data.yaml": "names: {0: cat}\npath: .\nTrain: Train.txt\nValidation: Validation.txt",
+            "Train.txt": "data/images/train/a.jpg",
+            "Validation.txt": "data/images/val/b.jpg",
+        },
+        ["images/train/a.jpg", "images/val/b.jpg"],
+    ),
+    "yolo, a lone split": (
+        "images/day/a.jpg labels/day/a.txt",
+        {"dataset.yaml": "names: [cat]\nday: images/day"},
+        ["images/day/a.jpg"] * 2,
+    ),
+    "yolo, raw": ("a.jpg a.txt", CLASSES | {"a.dng": b"II*\0"}, ["a.jpg"] * 2),
+    "yolo, annotations": ("img/a.jpg annotations/a.txt", CLASSES, ["img/a.jpg"] * 2),
+    "darknet": (
+        "obj/a.jpg obj/a.txt obj/b.jpg obj/b.txt",
+        {
+            "obj.data": "classes = 1\ntrain = data/train.txt\nvalid = data/test.txt\n"
+            "# mine\nnames = data/obj.names\nbackup = backup/",
+            "obj.names": "cat",
+            "train.txt": "data/obj/a.jpg",
+            "test.txt": "/home/x/darknet/data/obj/b.jpg",
+        },
+        ["obj/a.jpg", "obj/b.jpg"],
+    ),
+    "darknet, only lists": (
+        "obj/a.jpg obj/a.txt obj/b.jpg obj/b.txt",
+        {"my.names": "cat", "train.txt": "obj/b.jpg", "test.txt": "obj/a.jpg"},
+        ["obj/b.jpg", "obj/a.jpg"],
+    ),
+    "darknet from roboflow": (
+        "train/a.jpg train/a.txt valid/b.jpg valid/b.txt",
+        {"train/_darknet.labels": "cat", "valid/_darknet.labels": "cat"},
+        ["train/a.jpg", "valid/b.jpg"],
+    ),
+    "darknet from fiftyone": (
+        "data/a.jpg data/a.txt",
+        {"obj.names": "cat", "images.txt": "data/a.jpg"},
+        ["data/a.jpg"] * 2,
+    ),
+    "coco from fiftyone": (
+        "train/data/0.jpg validation/data/0.jpg",
+        {"train/labels.json": coco("0.jpg"), "validation/labels.json": coco("0.jpg")},
+        ["train/data/0.jpg", "validation/data/0.jpg"],
+    ),
+    "coco from cvat, with a stray xml": (
+        "images/Train/0.jpg images/Test/0.jpg images/Test/0.xml",
+        {f"annotations/instances_{name}.json": coco("0.jpg") for name in ("Train", "Test")},
+        ["images/Train/0.jpg", "images/Test/0.jpg"],
+    ),
+    "coco, numbered alike": (
+        "images/0.jpg valid/0.jpg",
+        {"train.json": coco("0.jpg"), "val.json": coco("0.jpg")},
+        ["images/0.jpg", "valid/0.jpg"],
+    ),
+    "coco itself": (
+        "train2017/0.jpg val2014/0.jpg val2017/0.jpg",
+        {
+            f"annotations/{kind}_{split}2017.json": coco("0.jpg")
+            for kind in ("instances", "person_keypoints")
+            for split in ("train", "val")
+        },
+        ["train2017/0.jpg", "val2017/0.jpg"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_usual_splits(tmp_path, name):
+    names, texts, expected = LAYOUTS[name]
+    assert usual_splits(write(tmp_path, names, texts)) == expected
+    whole = relative(brgpu.Dataset.open(tmp_path).images, tmp_path).split()
+    assert len(whole) == len(set(whole)) and set(whole) >= set(" ".join(expected).split())
+
+
+@pytest.mark.parametrize("name", ["roboflow voc", "yolo, validation", "coco from fiftyone"])
+def test_a_split_answers_to_all_its_names_even_in_a_wrapping_folder(tmp_path, name):
+    write(tmp_path / "archive/my set", *LAYOUTS[name][:2])
+    found = [brgpu.Dataset.open(tmp_path, split).images for split in ("val", "valid", "Validation")]
+    assert found[0] == found[1] == found[2]
+    assert len(found[0]) == 1 and "/val" in found[0][0].removeprefix(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("names", "texts", "message"),
+    [
+        ("cam1/a.jpg cam2/a.xml", {}, "cam2/a.xml: there is no image"),
+        ("door/a.jpg door/a.xml yard/a.xml", {}, "yard/a.xml: there is no image"),
+        ("door/a.jpg yard/a.xml yard/b.jpg yard/b.xml", {}, "yard/a.xml: there is no image"),
+        ("JPEGImages/door/a.jpg Annotations/yard/a.xml", {}, "yard/a.xml: there is no image"),
+        ("train/a.jpg test/a.xml", {}, "test/a.xml: there is no image"),
+        ("a.xml b.jpg b.xml old/a.jpg", {}, "a.xml: there is no image"),
+        ("a.jpg a.png a.xml", {}, "a.xml could belong to"),
+        ("a.jpg a.xml", {"xml/a.xml": XML.replace("cat", "dog")}, "Both .* describe"),
+        ("c1/a.jpg c1/a.xml", {"ImageSets/Main/val.txt": "c2/a"}, "line 1: there is no XML file"),
+        ("images/0.jpg data/0.jpg", {"set.json": coco("0.jpg")}, "0.jpg could be"),
+        ("val/0.jpg images/1.jpg", {"val.json": coco("0.jpg", "1.jpg")}, "entry 2: .*another set"),
+        ("images/val/a.jpg labels/val/a.txt", {"data.yaml": YAML}, "no split 'train'"),
+    ],
+)
+def test_a_doubtful_pair_is_an_error(tmp_path, names, texts, message):
+    write(tmp_path, names, texts)
+    with pytest.raises(brgpu.BrgpuError, match=message):
+        brgpu.Dataset.resolve(tmp_path, None, training=True)
+        brgpu.Dataset.open(tmp_path)
+
+
+def test_each_folder_of_labels_has_its_own_list_of_classes(tmp_path):
+    lists = {"monday/classes.txt": "cat\ndog", "tuesday/classes.txt": "dog\ncat"}
+    write(tmp_path, "monday/a.jpg monday/a.txt tuesday/a.jpg tuesday/a.txt", lists)
+    assert brgpu.Dataset.open(tmp_path).labels == [["cat"], ["dog"]]
+
+
+@pytest.mark.parametrize("encoding", ["gb2312", "GBK", "Shift_JIS", "big5", "euc-kr", "utf-16"])
+def test_xml_in_its_declared_encoding(tmp_path, encoding):
+    xml = f"<?xml version='1.0' encoding='{encoding}'?>" + voc_xml([("人", (11, 21, 50, 60))])
+    data = brgpu.Dataset.open(write(tmp_path, "a.jpg", {"a.xml": xml.encode(encoding)}))
+    assert (data.labels, data.boxes[0].tolist()) == ([["人"]], [BOX])
