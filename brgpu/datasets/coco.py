@@ -12,7 +12,7 @@ from brgpu.datasets.boxes import Frame, Header, enclose_rotated
 from brgpu.datasets.classes import class_name
 from brgpu.datasets.coco_images import ImageFinder
 from brgpu.datasets.entry import CategoryIds, Entry
-from brgpu.datasets.files import are_copies, check_depth, too_deep, visible
+from brgpu.datasets.files import check_depth, have_same_bytes, too_deep, visible
 from brgpu.datasets.splits import split_names
 from brgpu.errors import BrgpuError
 from brgpu.progress import progress
@@ -86,7 +86,7 @@ class CocoFiles(Annotations):
         entries: list[Entry] = []
         ids: CategoryIds = {}
         for name in names:
-            if not are_copies(files := self.files[name]):
+            if not have_same_bytes(files := self.files[name]):
                 raise BrgpuError(f"{files[0]} and {files[-1]} differ; give the one that you mean.")
             part = _read_file(files[0], frame)
             earlier = {entry.image for entry in entries}  # as with trainval beside train

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from brgpu.datasets.files import are_copies, existing
+from brgpu.datasets.files import existing, have_same_bytes
 from brgpu.datasets.splits import KIND_WORDS, split_in, split_names
 from brgpu.errors import BrgpuError
 
@@ -71,7 +71,7 @@ class ImageFinder:
         raise BrgpuError(f"{where}: there is no image {name} beside it.")
 
     def _check(self, name: str, files: list[str], rank: int, where: str) -> None:
-        if not are_copies(files):
+        if not have_same_bytes(files):
             raise BrgpuError(f"{where}: {name} could be {files[0]} or {files[-1]}.")
         if self._rank_of_folder.setdefault(os.path.dirname(name), rank) != rank:
             raise BrgpuError(

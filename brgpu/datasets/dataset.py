@@ -159,7 +159,7 @@ class Dataset:
         data.unlabelled = list(reading.unlabelled)
         data._evaluates_unlabelled = not reading.unlisted
         if bare := reading.unlabelled:
-            log.warning("%d images have no label file, such as %s.", len(bare), bare[0])
+            log.warning("Images without a label file: %d, such as %s.", len(bare), bare[0])
         return data
 
     def _settled(self, unlabelled: Unlabelled | None) -> "Dataset":

@@ -91,7 +91,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "@", "__", "#recycle", "#snapshot", "$RECYCLE"))
 
 
-def are_copies(paths: Sequence[Path] | Sequence[str]) -> bool:
+def have_same_bytes(paths: Sequence[Path] | Sequence[str]) -> bool:
     """Tell whether the files all have the same bytes."""
     return all(filecmp.cmp(paths[0], other, shallow=False) for other in paths[1:])
 

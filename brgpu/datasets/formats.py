@@ -49,20 +49,21 @@ def _in_folder(folder: Path) -> Annotations:
     if voc.files and voc.devkit_lists:
         return voc
     config = find_config(folder)
-    if config and not voc.files:
-        return YoloFiles(config)
     coco = CocoFiles(folder)
-    if not config and not coco.files and not has_class_list(folder):
-        if voc.files:
-            return voc
-        _refuse(folder)
+    if config and not voc.files and not coco.files:
+        return YoloFiles(config)
+    if not config and not has_class_list(folder):
+        if not coco.files:
+            return voc if voc.files else _refuse(folder)
+        if not voc.files:
+            return coco
     stems = {Path(image).stem for image in voc.images}
     xml_files = sum(file.stem in stems for file in voc.files)
     text_files = sum(file.stem in stems for file in folder.rglob("*.txt"))
-    if config and text_files:
-        return YoloFiles(config)
-    if text_files > xml_files and has_class_list(folder):
-        return YoloFiles(folder)
+    if text_files and (config or has_class_list(folder)):
+        yolo = YoloFiles(config or folder)
+        if text_files > xml_files or (config and yolo.splits):
+            return yolo
     if coco.files and (len(coco.files) > 1 or 2 * xml_files <= len(voc.images)):
         return coco
     return voc if xml_files else YoloFiles(config or folder)

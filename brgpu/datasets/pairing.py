@@ -9,7 +9,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path, PurePath
 
 from brgpu.datasets.files import folded, only_image, photos_among
@@ -26,7 +25,6 @@ def stem_of(name: str) -> str:
     return stem if suffix in IMAGE_SUFFIXES else name
 
 
-@lru_cache(1024)
 def place_of(folder: PurePath) -> Place:
     """Return the place of a folder, given by its path within the dataset."""
     parts = ((split_in(part) or "", *subject_of(part)) for part in folder.parts)
@@ -51,10 +49,14 @@ class Pairing:
     def __init__(self, root: Path, images: Iterable[str], annotations: Iterable[Path]) -> None:
         self._root = root
         self._folders: dict[str, PurePath] = {}
+        self._places: dict[PurePath, Place] = {}
+        self._by_place: dict[tuple[Place, str], list[str]] = defaultdict(list)
         self.images: dict[str, list[str]] = defaultdict(list)
         self.annotations: dict[str, list[Path]] = defaultdict(list)
         for image in images:
-            self.images[folded(os.path.splitext(os.path.basename(image))[0])].append(image)
+            stem = folded(os.path.splitext(os.path.basename(image))[0])
+            self.images[stem].append(image)
+            self._by_place[self.place(image), stem].append(image)
         for annotation in annotations:
             self.annotations[self._stem(annotation)].append(annotation)
         self._paired_places: set[Place] = set()
@@ -78,11 +80,12 @@ class Pairing:
 
     def place(self, file: str | Path) -> Place:
         """Return the place of a file's folder."""
-        return place_of(self.folder(file))
+        if (folder := self.folder(file)) not in self._places:
+            self._places[folder] = place_of(folder)
+        return self._places[folder]
 
     def _in_place(self, annotation: Path, stem: str) -> list[str]:
-        place = self.place(annotation)
-        return [image for image in self.images.get(stem, ()) if self.place(image) == place]
+        return self._by_place.get((self.place(annotation), stem), [])
 
     def _could_describe(self, annotation: Path, image: str, stem: str) -> bool:
         """Tell whether an annotation with no image in its own place may describe this one."""

@@ -11,7 +11,14 @@ from typing import TypeVar
 from brgpu.datasets.annotations import Annotations, Reading
 from brgpu.datasets.boxes import Frame
 from brgpu.datasets.entry import Entry
-from brgpu.datasets.files import are_copies, folded, is_hidden, photos_among, read_lines, visible
+from brgpu.datasets.files import (
+    folded,
+    have_same_bytes,
+    is_hidden,
+    photos_among,
+    read_lines,
+    visible,
+)
 from brgpu.datasets.pairing import Pairing, place_of, stem_of
 from brgpu.datasets.splits import find_split, folder_splits, split_names
 from brgpu.datasets.voc_xml import parse_xml, read_entry
@@ -189,7 +196,7 @@ class VocFolder(Annotations):
                 raise BrgpuError(f"{file}: there is no image named {file.stem} that goes with it.")
             elif image not in entries:
                 entries[image] = read_entry(file, root, image, frame)
-            elif not are_copies([entries[image].where, str(file)]):
+            elif not have_same_bytes([entries[image].where, str(file)]):
                 raise BrgpuError(f"Both {entries[image].where} and {file} describe {image}.")
         if strays and not entries:
             raise strays[0]

@@ -10,7 +10,14 @@ from typing import Any
 import yaml
 
 from brgpu.datasets.classes import class_name
-from brgpu.datasets.files import are_copies, check_depth, existing, read_lines, too_deep, visible
+from brgpu.datasets.files import (
+    check_depth,
+    existing,
+    have_same_bytes,
+    read_lines,
+    too_deep,
+    visible,
+)
 from brgpu.datasets.splits import split_in, split_names
 from brgpu.errors import BrgpuError
 from brgpu.images.walk import IMAGE_SUFFIXES
@@ -163,7 +170,7 @@ class YoloConfig:
         ):
             return file
         elsewhere = visible(self.folder, *(up + n for up in ("*/", "*/*/") for n in _CLASS_LISTS))
-        if elsewhere and are_copies(elsewhere):
+        if elsewhere and have_same_bytes(elsewhere):
             return elsewhere[0]
         raise BrgpuError(
             f"{self.path} has no names, and there is no classes.txt in {label_folder}."

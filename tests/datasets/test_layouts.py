@@ -86,6 +86,16 @@ LAYOUTS = {
         CLASSES | {"label_config.xml": "<View/>", "environment.yml": "name: x"},
         ["a.jpg"] * 2,
     ),
+    "voc, a stale conversion": (
+        "a.jpg a.xml a.txt",
+        {"data.yaml": "names: [dog]\ntrain: /gone/train"},
+        ["a.jpg"] * 2,
+    ),
+    "coco, a stray list of classes": (
+        "0.jpg",
+        CLASSES | {"set.json": coco("0.jpg")},
+        ["0.jpg"] * 2,
+    ),
     "yolo, no yaml": (YOLO, CLASSES, ["images/train/a.jpg", "images/val/b.jpg"]),
     "yolo, only names": (
         "train/images/a.jpg train/labels/a.txt valid/images/a.jpg valid/labels/a.txt",
