@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import was_drawn
+from brgpu.images.system_folders import is_system_folder
 from brgpu.images.walk import RAW_SUFFIXES
 
 MAX_DEPTH = 100
@@ -78,17 +79,16 @@ def existing(path: Path) -> Path | None:
 
 def visible(folder: Path, *patterns: str) -> list[Path]:
     """Return what matches the glob patterns under `folder`, without hidden and system files."""
-    return [
-        path
-        for pattern in patterns
-        for path in sorted(folder.glob(pattern))
-        if not any(is_hidden(part) for part in path.relative_to(folder).parts)
-    ]
+
+    def is_shown(path: Path) -> bool:
+        return path == folder or (not is_hidden(path) and is_shown(path.parent))
+
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if is_shown(path)]
 
 
-def is_hidden(name: str) -> bool:
-    """Tell whether a name is that of a hidden file, or of a folder that a system or NAS keeps."""
-    return name.startswith((".", "@", "__", "#recycle", "#snapshot", "$RECYCLE"))
+def is_hidden(path: Path) -> bool:
+    """Tell whether an absolute path is one that a search for images would pass over."""
+    return path.name.startswith(".") or is_system_folder(str(path))
 
 
 def have_same_bytes(paths: Sequence[Path] | Sequence[str]) -> bool:

@@ -41,7 +41,7 @@ def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        folders[:] = sorted(name for name in folders if not is_hidden(Path(parent, name)))
         yield Path(parent), sorted(name for name in files if not name.startswith("."))
 
 

@@ -80,6 +80,11 @@ LAYOUTS = {
     "voc, a lone list": (DEVKIT, {"ImageSets/Main/default.txt": "b"}, ["JPEGImages/b.jpg"] * 2),
     "voc, any two folders": ("photos/A.JPG boxes/a.jpg.xml", {}, ["photos/A.JPG"] * 2),
     "voc, copied files": ("images/a.jpg images/a.xml labels/a.xml", {}, ["images/a.jpg"] * 2),
+    "voc on a nas": (
+        "a.jpg a.xml ~snapshot/day/a.jpg ~snapshot/day/a.xml #recycle/b.xml",
+        {},
+        ["a.jpg"] * 2,
+    ),
     "voc, raw": ("a.jpg a.xml", {"a.CR2": b"II*\0", "b.nef": b"II*\0"}, ["a.jpg"] * 2),
     "voc, strays": (
         "a.jpg a.xml",
