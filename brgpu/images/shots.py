@@ -69,7 +69,7 @@ class _Chooser:
         elif was_compared and elapsed <= SAMPLING_STEP / 2:
             draft.chosen[-1] = current
         frame = current.frame
-        draft.shot.end = current.time + float((frame.duration or 0) * (frame.time_base or 0))
+        draft.shot.end = current.time + (frame.duration or 0) * float(frame.time_base or 0)
 
     def release(self, before: float) -> Iterator[tuple[TimedFrame, Shot]]:
         """Give out the chosen frames that are earlier than `before`."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -89,6 +88,11 @@ def frame_at(path: str, time: float) -> Image.Image:
     raise ImageError(path, f"no frame at {time:.2f} s")
 
 
+def _packed(*numbers: int) -> bytes:
+    """Eight bytes for each number. The timestamps of a damaged file can need more, and wrap."""
+    return b"".join((number % 2**64).to_bytes(8, "little") for number in numbers)
+
+
 def stream_digest(path: str) -> bytes:
     """16 bytes that name what a video shows: its packets, their times, and how it is displayed.
 
@@ -105,7 +109,7 @@ def stream_digest(path: str) -> bytes:
         first = next(track.frames(), None)
         if first is None:
             raise BrgpuError("no frames")
-        digest.update(struct.pack("<5q", *display_of(first.frame, track.stream)))
+        digest.update(_packed(*display_of(first.frame, track.stream)))
     with open_track(path) as track:
         start = None
         for packet in track.stored_packets():
@@ -115,9 +119,9 @@ def stream_digest(path: str) -> bytes:
                 if start is None:
                     start = seconds
                     # Coarsely, since containers round the delay of a track each in its own way.
-                    digest.update(struct.pack("<q", round(10 * (start - track.zero))))
+                    digest.update(_packed(round(10 * (start - track.zero))))
                 milliseconds = math.floor(1000 * (seconds - start) + Fraction(1, 2))
-            digest.update(struct.pack("<2q", milliseconds, packet.size))
+            digest.update(_packed(milliseconds, packet.size))
             digest.update(packet)
     return digest.digest()[:16]
 

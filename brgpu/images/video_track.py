@@ -97,7 +97,7 @@ class Track:
         self.faults: list[str] = []
         self._path = path
         self._format = container.format.name.partition(",")[0]
-        self._tick = stream.time_base or 1
+        self._tick = float(stream.time_base or 1)  # seconds
         self._period = 1 / float(stream.guessed_rate or 25)
         self._last_time = 0.0
         self._needs_sorting = _has_shuffled_stamps(self._format, stream)
@@ -128,7 +128,7 @@ class Track:
         if self._format in _UNTIMED | _CCTV:  # FFmpeg guesses
             return 0.0
         if stream.duration:
-            return float((stream.duration + (stream.start_time or 0)) * self._tick) - self.zero
+            return (stream.duration + (stream.start_time or 0)) * self._tick - self.zero
         if tag := stream.metadata.get("DURATION"):  # Matroska's, as H:MM:SS
             parts = reversed(tag.split(":"))
             return float(sum(float(part) * 60**i for i, part in enumerate(parts))) - self.zero
@@ -204,7 +204,7 @@ class Track:
         last = None
         for stamp, frame in self._stamped_frames(packets, midway):
             if stamp is not None:
-                time = float(stamp * self._tick) - self.zero
+                time = stamp * self._tick - self.zero
             elif last is not None:
                 time = last + self._period
             elif midway:

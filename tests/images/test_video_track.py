@@ -238,3 +238,13 @@ def test_the_date_taken(tmp_path, local, created, date):
     tags = {name: text for name, text in tags.items() if text}
     path = remux(source, tmp_path / "b.mov", tags, {"movflags": "use_metadata_tags"})
     assert date_taken(path) == date
+
+
+def test_the_digest_takes_any_timestamp(tmp_path):
+    path = Path(encode_video(tmp_path / "a.ivf", numbered(count=3), *CODECS["vp9"]))
+    with av.open(str(path)) as container:
+        position = [packet.pos for packet in container.demux()][1]
+    content = bytearray(path.read_bytes())
+    struct.pack_into("<q", content, position + 4, 2**62)
+    path.write_bytes(content)
+    assert len(stream_digest(str(path))) == 16
