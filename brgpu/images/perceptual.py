@@ -113,14 +113,15 @@ def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.b
     same_detail = flips <= _ALIGNED_FLIPS + 20 * trim
 
     colours = np.stack([a["colour"], b["colour"]]).astype(np.float32)
-    saturation = np.abs(colours).max((0, 2))
+    saturation = np.minimum(np.abs(colours).max((0, 2)), contrast)  # none for a flat picture
     same_colour = np.ptp(colours, axis=0).max(1) <= 3 + 0.15 * (tone + saturation) + trim
 
     clipping = tone[:, None] * np.square(cells / 128 - 1)  # at black and white, a curve fits badly
-    unexplained = errors > (2.3 + 0.2 * tone + 40 * trim)[:, None] + clipping
+    allowed = (2.3 + 0.2 * tone + 40 * trim)[:, None] + clipping
+    unexplained = (errors > allowed) & (np.abs(change) > allowed)
     in_one_place = ~(unexplained[:, None] & ~_MARK_PLACES).any(2).all(1)
     # Where the middle is blank, writing at the edge is the picture's content, and not a mark.
-    has_middle = cells[:, _UNMARKED].std(1) > 2
+    has_middle = cells.reshape(-1, _GRID, _GRID)[:, 2:-2, 2:-2].std((1, 2)) > 2
     only_marked = in_one_place & has_middle & (flips <= _MARKED_FLIPS)
     return is_light & same_detail & same_colour & (only_marked | ~unexplained.any(1))
 
