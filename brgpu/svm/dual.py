@@ -1,11 +1,14 @@
 """The one SVM solver: any kernel, and a margin and a cost for each example."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from brgpu.kernels.smo import smo
+
+_MOST_PARTS = 200  # it ends the search where rounding keeps the tolerance out of reach
 
 
 @dataclass
@@ -20,6 +23,11 @@ class Margins:
     positive: Tensor
     target: Tensor
     cost: Tensor
+
+    def limits(self) -> tuple[Tensor, Tensor]:
+        """The least and the greatest weight that the dual may give each example."""
+        low = torch.where(self.positive, 0.0, -self.cost)
+        return low, torch.where(self.positive, self.cost, 0.0)
 
     def loss(self, scores: Tensor) -> Tensor:
         """sum_i cost_i slack_i, for the (n,) values of f."""
@@ -37,11 +45,52 @@ def solve_dual(
         start: Weights of a similar problem, to go on from.
         tolerance: How far f may be from a margin that it should lie on.
     """
-    low = torch.where(margins.positive, 0.0, -margins.cost)
-    high = torch.where(margins.positive, margins.cost, 0.0)
+    low, high = margins.limits()
     beta = torch.zeros_like(low, dtype=torch.float64)
     if start is not None:  # scale the heavier side down, so that the weights sum to zero
         beta = start.double().clamp(low, high)
         up, down = beta.clamp(min=0).sum(), -beta.clamp(max=0).sum()
         beta *= torch.where(beta > 0, down / up, up / down).nan_to_num(0).clamp(max=1)
     return smo(gram, margins.target, low, high, beta, tolerance)
+
+
+def solve_dual_in_parts(
+    gram_of: Callable[[Tensor], Tensor],
+    times_gram: Callable[[Tensor], Tensor],
+    margins: Margins,
+    size: int,
+    *,
+    tolerance: float = 1e-3,
+) -> tuple[Tensor, float]:
+    """`solve_dual` for a kernel matrix that is too large to hold, by decomposition.
+
+    Each round solves for a working set of examples, and holds the other weights fixed. The set has
+    the examples that lie on their margins, and those that are furthest from optimal.
+
+    Args:
+        gram_of: From ascending rows to their own kernel matrix.
+        times_gram: From (n,) weights to their product with the whole kernel matrix.
+        size: The most rows that `gram_of` is asked for. It must not exceed n.
+    """
+    low, high = margins.limits()
+    beta = torch.zeros_like(low)
+    bias = 0.0
+    for _ in range(_MOST_PARTS):
+        slope = margins.target - times_gram(beta)
+        rising = torch.where(beta < high, slope, -torch.inf)
+        falling = torch.where(beta > low, -slope, -torch.inf)
+        if beta.any() and rising.max() + falling.max() <= 2 * tolerance:
+            break
+        priority = torch.maximum(rising - bias, falling + bias)
+        priority[(low < beta) & (beta < high)] += 1
+        # Weights move in opposite pairs, so the set needs the best examples of both kinds.
+        for side in (rising, falling):
+            priority[side.topk(size // 4).indices] = torch.inf
+        rows = priority.topk(size).indices.sort().values
+        gram = gram_of(rows)
+        before = beta[rows]
+        targets = slope[rows] + gram @ before
+        beta[rows], bias = smo(gram, targets, low[rows], high[rows], before, tolerance)
+        if torch.equal(beta[rows], before):
+            break
+    return beta, bias

@@ -1,17 +1,19 @@
 """Linear SVMs, learned on the fly against a pool of negatives (VISOR section 6)."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from brgpu.kernels.inner import inner
+from brgpu.kernels.inner import inner, symmetric
 from brgpu.kernels.sgd import sgd
-from brgpu.svm.dual import Margins, solve_dual
+from brgpu.svm.dual import Margins, solve_dual, solve_dual_in_parts
 from brgpu.svm.spectrum import strongest_eigenvectors
 
 _SPLITS, _EPOCHS, _POLISH_EPOCHS = 4, 10, 10
 _STRONGEST = 96  # directions; the others have too little variance for whitening to change them
+_WORKING_SET = 3072  # examples; for more, the Gram matrix is made a part at a time
 
 
 class Pool:
@@ -32,7 +34,7 @@ class Pool:
 
     def standardise(self, x: Tensor) -> Tensor:
         """Other vectors in the pool's units."""
-        return (x - self.mean) / self.scale
+        return (x - self.mean).div_(self.scale)
 
     def restore(self, x: Tensor) -> Tensor:
         """The inverse of `standardise`."""
@@ -64,14 +66,40 @@ class Pool:
         Returns:
             (D,) weights and the bias, for standardised vectors.
         """
-        across = inner(x, self.centred)
-        gram = torch.cat([torch.cat([inner(x, x), across], 1), torch.cat([across.T, self.gram], 1)])
         if prior is not None:
-            reached = torch.cat([x @ prior, self.centred @ prior])
-            margins = Margins(margins.positive, margins.target - reached, margins.cost)
-        beta, bias = solve_dual(gram, margins)
-        weights = beta[: len(x)] @ x + beta[len(x) :] @ self.centred
+            margins = replace(margins, target=margins.target - self._scores(x, prior))
+        if len(x) <= _WORKING_SET:
+            beta, bias = solve_dual(self._gram_with(x), margins)
+        else:
+            beta, bias = solve_dual_in_parts(
+                lambda rows: symmetric(inner, self._rows(x, rows)),
+                lambda beta: self._scores(x, self._weights(x, beta)),
+                margins,
+                _WORKING_SET,
+            )
+        weights = self._weights(x, beta)
         return weights if prior is None else weights + prior, bias
+
+    # In the methods below, the n rows of `x` come first, and the m rows of the pool follow.
+
+    def _scores(self, x: Tensor, weights: Tensor) -> Tensor:
+        return torch.cat([x @ weights, self.centred @ weights])
+
+    def _weights(self, x: Tensor, beta: Tensor) -> Tensor:
+        return beta[: len(x)] @ x + beta[len(x) :] @ self.centred
+
+    def _rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """The vectors of ascending `rows`."""
+        return torch.cat([x[rows[rows < len(x)]], self.centred[rows[rows >= len(x)] - len(x)]])
+
+    def _gram_with(self, x: Tensor) -> Tensor:
+        n = len(x)
+        gram = x.new_empty(n + len(self.gram), n + len(self.gram))
+        gram[:n, :n] = inner(x, x)
+        gram[:n, n:] = across = inner(x, self.centred)
+        gram[n:, :n] = across.T
+        gram[n:, n:] = self.gram
+        return gram
 
 
 def split_sgd(x: Tensor, positive: Tensor, cost: Tensor, *, seed: int = 0) -> tuple[Tensor, float]:
