@@ -13,6 +13,7 @@ from brgpu.experiments.categories import class_signs, index_of, judge
 from brgpu.experiments.encodings import cascade_recall
 from brgpu.experiments.study import Study, percent
 from brgpu.experiments.vectors import encode_files, fitted_encoder
+from brgpu.experiments.wrong_marks import VAGUE, Start, measure_wrong_marks, report_wrong_marks
 from brgpu.pictures.plots import line_plot
 from brgpu.progress import progress
 from brgpu.retrieval.index import Index
@@ -81,6 +82,7 @@ def _measure(study: Study, classes: list[str]) -> dict[str, Any]:
     table: dict[str, list[tuple[float, float]]] = {label: [] for label in _QUERIES}
     curves: dict[str, list[dict[str, list[float]]]] = {"suggested items": [], "best hits": []}
     generator, queries = torch.Generator().manual_seed(0), []
+    starts: list[Start] = []
     with index_of(x, encoder, study.out) as index:
         for name, own, signs in progress(list(zip(classes, known, truth, strict=True)), "Classes"):
             words, right = _SPELT.get(name, name), train[own > 0]
@@ -97,19 +99,24 @@ def _measure(study: Study, classes: list[str]) -> dict[str, Any]:
                 queries.append(concept.weights)
             for label, choose in (("suggested items", index.suggest), ("best hits", index.search)):
                 curves[label].append(_feedback(index, x, words, signs, choose))
+            starts.append(Start("class name", index.learn(words), signs))
+            starts += [Start("vague words", index.learn(v), signs) for v in VAGUE.get(name, ())]
+            starts += [Start("1 example", index.learn(None, drawn[:1]), signs) for drawn in draws]
+        wrong_marks = measure_wrong_marks(index, x, starts)
         index.compress()
         return {
             "table": table,
             "curves": curves,
+            "wrong marks": wrong_marks,
             **cascade_recall(index.snapshot().cascade, torch.stack(queries)),
         }
 
 
 def run(study: Study) -> None:
-    """The table of queries, and the curve of feedback."""
+    """The tables of queries and of wrong marks, and the curve of feedback."""
     classes, note = study.classes(), study.describe("trainval", "test")
     result = study.remember(
-        ["words", classes], ["trainval", "test"], partial(_measure, study, classes)
+        ["words", classes, VAGUE], ["trainval", "test"], partial(_measure, study, classes)
     )
     rows = [
         (label, *map(percent, zip(*pairs, strict=True))) for label, pairs in result["table"].items()
@@ -126,6 +133,7 @@ def run(study: Study) -> None:
         f"On these queries the default cascade keeps {result['recall']:.1%} of the exact top 10, "
         f"and reads {result['read']:.1%} of the items in full.",
     )
+    report_wrong_marks(study, result["wrong marks"], note)
     means = {
         (label, kind): (100 * np.mean([c[kind] for c in curves], 0)).tolist()
         for label, curves in result["curves"].items()

@@ -1,26 +1,28 @@
 """From words, examples and marks to a weight vector: one SVM, regularised towards a first guess.
 
 The guess blends the words' vector with the examples' mean, which counts for more as they grow in
-number, and then with the mean of the items that stand out under it. The SVM moves away from the
-guess only as far as the marks demand. A pool drawn from the collection holds true matches, so its
-items are weak negatives, and none at all where they score highly.
+number, and then with the mean of the items that stand out under it. Wrong marks turn it from their
+own mean towards that of the unmarked items that stand out, which are presumed to be right. The SVM
+moves away from the guess only as far as the marks demand. A pool drawn from the collection holds
+true matches, so its items are weak negatives, and none at all where they score highly.
 
 The constants were chosen on VOC 2007, with examples from train and val as the collection.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.errors import BrgpuError
+from brgpu.memory import has_room
 from brgpu.retrieval.concept import Concept, same_vectors
 from brgpu.svm.dual import Margins
 from brgpu.svm.linear import Pool, split_sgd
 
-#: The kernel matrix grows with the square of this.
+#: The most examples and marks that one concept may hold.
 MAX_EXAMPLES = 20_000
 #: `informative` wants this many of the best hits for each item that it picks.
 CANDIDATES = 40
@@ -31,6 +33,14 @@ _GAIN = 0.5  # SVM margins to a standard deviation
 _COST, _UNLABELLED_COST = 1.0, 0.002
 _FIRM = 100  # marks; fewer cost more each, so that each of a person's few is obeyed
 _PAPER_COST = 10.0
+_PRESUMED_OF_BEST = 0.7  # as _OF_BEST, for the items that are presumed to be right
+_PRESUMED_COST = 3.0  # of their mean, where the SVM takes it as its one right example
+# The furthest that wrong marks turn a guess, in standard deviations of its scores. Words are a
+# better start than a few examples, and need less correction.
+_TURN_OF_WORDS, _TURN_OF_EXAMPLES = 0.6, 1.2
+_HALF_WRONG = 3  # with no right example, this many wrong ones among the best hits give half of it
+_HALF_RIGHT = 10  # this many right examples halve the turn, since the SVM has them to learn from
+_COPIES = 5  # of the examples' vectors, that are held at once between reading them and the result
 _TINY = 1e-12
 
 #: From weights to the collection's best vectors, best first, and the number of its items.
@@ -40,6 +50,31 @@ Probe = Callable[[Tensor], tuple[Tensor, int]]
 def pool_size(dim: int, own: bool) -> int:
     """How many items to learn against: up to 10,000 of an outside pool, in 1.3 GB."""
     return min(1024 if own else 10_000, 320_000_000 // dim // (4 if own else 1))
+
+
+def _check_limit(count: int) -> None:
+    if count > MAX_EXAMPLES:
+        raise BrgpuError(f"{count:,} examples are over the limit of {MAX_EXAMPLES:,}; give fewer.")
+
+
+def check_example_count(count: int, dim: int) -> None:
+    """Refuse a number of examples that cannot be learned from, before any is read or encoded.
+
+    Args:
+        count: All the examples and marks that a concept is to hold, right and wrong.
+        dim: The length of their vectors.
+
+    Raises:
+        BrgpuError: They are over `MAX_EXAMPLES`, or need more memory than this process may have.
+    """
+    _check_limit(count)
+    examples = 4 * _COPIES * count * dim
+    pool = 4 * 2 * pool_size(dim, own=True) * dim
+    if examples > pool and not has_room(examples + pool):
+        raise BrgpuError(
+            f"{count:,} examples of {dim:,} dimensions need {(examples + pool) / 1e9:.1f} GB of "
+            "memory, which is more than this process may have; give fewer."
+        )
 
 
 def _standard(weights: Tensor, pool: Pool) -> Tensor:
@@ -64,19 +99,68 @@ def _first_guess(words: Tensor, examples: Tensor, pool: Pool) -> Tensor:
     return guess
 
 
-def _expanded(guess: Tensor, pool: Pool, probe: Probe, share: float) -> Tensor:
+@dataclass(frozen=True)
+class _Collection:
+    """A collection in little: its best hits, and a pool that stands for the items below them."""
+
+    best: Tensor  #: (k, D) standardised
+    pool: Pool
+    counts: Tensor  #: (k + m,) how many items each of the best hits, then of the pool, stands for
+
+    @classmethod
+    def probed(cls, guess: Tensor, pool: Pool, probe: Probe) -> "_Collection":
+        best, count = probe(guess)
+        best = pool.standardise(best)
+        below = pool.centred @ guess < best[-1] @ guess - 1e-3
+        return cls(best, pool, torch.cat([best.new_ones(len(best)), below * count / len(below)]))
+
+    def without(self, best: Tensor, pool: Tensor) -> "_Collection":
+        """Leave out the best hits and the items of the pool that (k,) and (m,) flags pick."""
+        return replace(self, counts=self.counts * ~torch.cat([best, pool]))
+
+    def standing_out(self, guess: Tensor, of_best: float) -> tuple[Tensor, Tensor]:
+        """The (D,) sum and the number of the items that stand out under `guess`, both soft."""
+        scores = self.pool.centred @ guess
+        middle, spread = _robust_scale(scores)
+        z = (torch.cat([self.best @ guess, scores]) - middle) / spread
+        k = len(self.best)
+        third = z[:k].topk(min(3, k)).values[-1]
+        level = (of_best * third).clamp(min=_STANDS_OUT)
+        shares = self.counts * torch.sigmoid(2 * (z - level))
+        return shares[:k] @ self.best + shares[k:] @ self.pool.centred, shares.sum()
+
+
+def _expanded(guess: Tensor, collection: _Collection, share: float) -> Tensor:
     """Add the collection's own view of the concept: the soft mean of the items that stand out."""
-    best, count = probe(guess)
-    best, scores = pool.standardise(best), pool.centred @ guess
-    middle, spread = _robust_scale(scores)
-    z_best, z_pool = ((s - middle) / spread for s in (best @ guess, scores))
-    level = (_OF_BEST * z_best[:3].min()).clamp(min=_STANDS_OUT)
-    # Below the best hits, each item of the pool stands for many.
-    many = torch.sigmoid(2 * (z_pool - level)) * (z_pool < z_best[-1] - 1e-3) * count / len(scores)
-    few = torch.sigmoid(2 * (z_best - level))
-    mass = few.sum() + many.sum()
-    view = _standard(pool.whiten(few @ best + many @ pool.centred, 0.01), pool)
+    pool = collection.pool
+    total, mass = collection.standing_out(guess, _OF_BEST)
+    view = _standard(pool.whiten(total, 0.01), pool)
     return _standard(guess + share * mass / (mass + 10) * view, pool)
+
+
+def _presumed_right(guess: Tensor, unmarked: _Collection) -> Tensor:
+    """A (D,) vector to stand for what is wanted: the mean of the unmarked items that stand out."""
+    total, mass = unmarked.standing_out(guess, _PRESUMED_OF_BEST)
+    return total / mass.clamp(min=_TINY)
+
+
+def _turn(guess: Tensor, presumed: Tensor, right: Tensor, wrong: Tensor, pool: Pool) -> Tensor:
+    """The change to `guess` that lowers whatever resembles the (n, D) `wrong` examples.
+
+    Its direction is from their mean to that of what is wanted, so what the two share stays: dogs
+    marked wrong under "a pet" lower dogs, and not pets. Its scores have up to about the spread of
+    the guess's. A wrong example counts for more, the higher the guess scored it.
+    """
+    middle, spread = _robust_scale(pool.centred @ guess)
+    height = (wrong @ guess - middle) / (presumed @ guess - middle).clamp(min=spread)
+    height = height.clamp(0.02, 1.5)
+    surprise = height.square()
+    evidence = surprise.sum()
+    wanted = (presumed + right.sum(0)) / (1 + len(right))
+    direction = _standard(pool.whiten(wanted - surprise @ wrong / evidence, 0.03), pool)
+    typical_height = surprise @ height / evidence
+    confidence = evidence / (evidence + _HALF_WRONG / (1 + len(right)))
+    return direction * spread * typical_height * confidence
 
 
 def _paper(concept: Concept, pool: Pool, usable: Tensor) -> Concept:
@@ -88,40 +172,74 @@ def _paper(concept: Concept, pool: Pool, usable: Tensor) -> Concept:
     return replace(concept, weights=weights, bias=bias)
 
 
-def fit(concept: Concept, pool: Pool, probe: Probe | None, solver: str) -> Concept:
+def _svm(
+    guess: Tensor, x: Tensor, positive: Tensor, costs: Tensor, pool: Pool, pool_costs: Tensor
+) -> tuple[Tensor, float]:
+    """The weights nearest to `guess`, and the bias, that put the (n, D) examples on their sides."""
+    positive = F.pad(positive, (0, len(pool_costs)))
+    margins = Margins(positive, 2.0 * positive - 1, torch.cat([costs, pool_costs]))
+    return pool.fit(x, margins, guess)
+
+
+def fit(
+    concept: Concept, pool: Pool, probe: Probe | None, solver: str, *, searched: Probe | None = None
+) -> Concept:
     """Give `concept` the weights that its evidence calls for.
 
-    With a `probe`, the pool is an unlabelled sample of the collection; without, true negatives.
+    Args:
+        concept: Its words, examples and marks are read; its earlier weights are not.
+        pool: With a `probe`, an unlabelled sample of the collection; without, true negatives.
+        probe: Searches the collection.
+        solver: "dual", or the paper's "sgd".
+        searched: Searches the collection where the pool is of true negatives. It is used only
+            for wrong examples without a right one, which say nothing until set against its hits.
     """
     right, wrong = len(concept.positives), len(concept.negatives)
-    if not right and not len(concept.prior):
+    has_words = len(concept.prior) > 0
+    if not right and not has_words:
         raise BrgpuError(
             "There is nothing to look for: give words, or an example that is not also marked wrong."
         )
-    if right + wrong > MAX_EXAMPLES:
-        raise BrgpuError(f"{right + wrong:,} examples are over the limit of {MAX_EXAMPLES:,}.")
+    _check_limit(right + wrong)
     if solver not in ("dual", "sgd"):
         raise BrgpuError(f"Unknown solver '{solver}'; choose dual or sgd.")
     x = pool.standardise(torch.cat([concept.positives, concept.negatives]))
     usable = ~same_vectors(pool.centred, x)
     if solver == "sgd":
         return _paper(concept, pool, usable)
+
     # Hits that words found are no fair sample of the concept: they say only where the words err.
-    examples = x[:right][~concept.by_mark] if len(concept.prior) else x[:right]
+    examples = x[:right][~concept.by_mark] if has_words else x[:right]
     guess = _first_guess(concept.prior.to(x.device), examples, pool)
-    if probe:
-        guess = _expanded(
-            guess, pool, probe, 1 / (1 + len(examples) / 50) if len(concept.prior) else 3 / right
-        )
+    collection = _Collection.probed(guess, pool, probe) if probe else None
+    if collection:
+        share = 1 / (1 + len(examples) / 50) if has_words else 3 / right
+        guess = _expanded(guess, collection, share)
+
+    positive = torch.arange(len(x), device=x.device) < right
+    costs = torch.full_like(x[:, 0], _COST * max(1, _FIRM / max(1, len(x))))
+    if searched and not collection and wrong and not right:
+        collection = _Collection.probed(guess, pool, searched)
+    if collection and wrong:
+        known = ~usable if probe else torch.ones_like(usable)
+        unmarked = collection.without(same_vectors(collection.best, x), known)
+        presumed = _presumed_right(guess, unmarked)
+        reach = (_TURN_OF_WORDS if has_words else _TURN_OF_EXAMPLES) / (1 + right / _HALF_RIGHT)
+        guess = _standard(guess + reach * _turn(guess, presumed, x[:right], x[right:], pool), pool)
+        if not right:  # with nothing to hold up, the SVM would obey the marks by its bias alone
+            x = torch.cat([x, presumed[None]])
+            positive = F.pad(positive, (0, 1), value=True)
+            costs = F.pad(costs, (0, 1), value=_PRESUMED_COST)
+
     scores = pool.centred @ guess
     middle, spread = _robust_scale(scores)
-    weights, bias = guess * _GAIN / spread, -_GAIN * float(middle / spread + _STANDS_OUT)
-    if right or wrong:
+    weights = guess * _GAIN / spread
+    bias = -_GAIN * float(middle / spread + _STANDS_OUT)
+    if len(x):
         doubt = _UNLABELLED_COST * torch.sigmoid(2 * (_ORDINARY - (scores - middle) / spread))
-        own = torch.full_like(x[:, 0], _COST * max(1, _FIRM / len(x)))
-        costs = torch.cat([own, usable * (doubt if probe else _COST)])
-        positive = torch.arange(len(costs), device=x.device) < right
-        weights, bias = pool.fit(x, Margins(positive, 2.0 * positive - 1, costs), weights)
+        weights, bias = _svm(
+            weights, x, positive, costs, pool, usable * (doubt if probe else _COST)
+        )
     weights = weights / pool.scale
     return replace(concept, weights=weights, bias=bias - float(weights @ pool.mean))
 

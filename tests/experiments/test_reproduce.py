@@ -96,3 +96,4 @@ def test_words(reproduce, data):
     tables, plots = reproduce("words")
     assert plots == ["feedback"]
     assert float(tables["queries"]["words alone"][0]) > 90
+    assert tables["wrong-marks"]["class name, the best wrong hit"][0] == "2"
