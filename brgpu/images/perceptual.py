@@ -37,6 +37,9 @@ _MARKED_FLIPS = 14  # if one has a caption or a watermark
 _ROUNDING = 0.5  # grey levels: the most that rounding adds to the median difference between cells
 _SORTS = 64
 _NEIGHBOURS = 3  # that each hash is compared with after each sort
+# The frames of a fixed camera are all candidates for each other, so `copy_groups` gives up on a
+# hash that has had its share of this many comparisons in vain.
+_MOST_FAILURES = 1_000_000
 _BLOCK = 16_384  # pairs that are compared at a time
 
 
@@ -170,7 +173,8 @@ def copy_groups(hashes: Sequence[bytes]) -> list[int]:
     """Group pictures with their copies, and with the copies of those, in O(n log n) time.
 
     The hashes are sorted many times, each time by other signs, and neighbours are compared. Among
-    very many pictures this can miss a heavily edited copy that `are_copies` would find.
+    very many pictures this can miss a copy that `are_copies` would find, if it is heavily edited
+    or has thousands of lookalikes.
 
     Args:
         hashes: Results of `perceptual_hash`.
@@ -183,6 +187,7 @@ def copy_groups(hashes: Sequence[bytes]) -> list[int]:
     signs = np.ascontiguousarray(parsed["signs"])
     bits = np.unpackbits(signs, axis=1)
     groups = np.arange(len(parsed))
+    patience = np.full(len(parsed), max(8, _MOST_FAILURES // max(1, len(parsed))))
     generator = np.random.default_rng(0)
     for _ in range(_SORTS):
         chosen = bits.take(generator.permutation(_BITS)[:64], axis=1)
@@ -191,8 +196,10 @@ def copy_groups(hashes: Sequence[bytes]) -> list[int]:
         for gap in range(1, _NEIGHBOURS + 1):
             a, b = order[:-gap], order[gap:]
             near = (_flips(ordered[:-gap], ordered[gap:]) <= _MOST_FLIPS) & (groups[a] != groups[b])
+            near &= patience[a] > 0
             a, b = a[near], b[near]
             copies = _confirmed(parsed, parsed, a, b)
+            patience[a[~copies]] -= 1
             _join(groups, a[copies], b[copies])
     numbers: dict[int, int] = {}
     return [numbers.setdefault(groups[distinct[value]], len(numbers)) for value in hashes]
