@@ -1,56 +1,72 @@
-"""Any decoded pixels to 8-bit RGB."""
+"""Samples of any depth, and with any transparency, to opaque 8-bit images."""
 
-import io
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms
+from numpy.typing import NDArray
+from PIL import Image
+
+#: (H, W, C) samples of any real type. With 2 or 4 channels, the last is alpha.
+Samples = NDArray[np.generic]
+_INTEGER_WHITES = (255, 1023, 4095, 16383, 65535)
 
 
-def to_bytes(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """Scale deep or floating-point samples to uint8, without clipping.
+class Levels(NamedTuple):
+    """The sample values that stand for black and white."""
+
+    black: float
+    white: float
+
+
+def find_levels(parts: Iterable[Samples]) -> Levels:
+    """The levels of an image that is given in parts, such that nothing is clipped.
 
     White is the top of the smallest usual range that holds the data, so 12-bit data in a 16-bit
     file is not black. Data in no usual range is stretched from its least to its greatest value.
     """
+    low = high = 0.0
+    floating = False
+    for part in parts:
+        if part.dtype == np.uint8:
+            return Levels(0, 255)
+        floating = part.dtype.kind == "f"
+        values = part[np.isfinite(part)] if floating else part
+        low = min(low, float(values.min(initial=0)))
+        high = max(high, float(values.max(initial=0)))
+    if low < 0:
+        return Levels(low, high)
+    if high <= 1:
+        return Levels(0, 1)
+    if floating:
+        return Levels(0, 255 if 64 < high <= 255 else high)
+    return Levels(0, next((white for white in _INTEGER_WHITES if high <= white), high))
+
+
+def to_bytes(values: Samples, levels: Levels) -> NDArray[np.uint8]:
+    """Scale samples to uint8. A sample that is not a number becomes black."""
     if values.dtype == np.uint8:
-        return values
-    floating = values.dtype.kind == "f"
+        return values.view(np.uint8)
+    black, white = levels
     samples = values.astype(np.float32)
-    finite = np.isfinite(samples)
-    low, high = samples.min(where=finite, initial=0), samples.max(where=finite, initial=0)
-    whites = [] if floating else [255, 1023, 4095, 16383, 65535]
-    whites = [1] if high <= 1 else [255] if floating and high > 64 else whites
-    white = next((w for w in whites if low == 0 and high <= w), high)
-    np.nan_to_num(samples, copy=False, nan=low, posinf=white, neginf=low)
-    samples -= low
-    samples *= 255 / max(white - low, 1e-30)
+    np.nan_to_num(samples, copy=False, nan=black, posinf=white, neginf=black)
+    samples -= black
+    samples *= 255 / max(white - black, 1e-30)
     return np.rint(samples, out=samples).astype(np.uint8)
 
 
-def from_array(values: np.ndarray[Any, Any]) -> Image.Image:
-    """(H, W) or (H, W, 1 to 4) samples of any type, as an 8-bit image."""
-    if values.ndim == 3 and values.shape[2] in (2, 4):  # alpha has a range of its own
-        return Image.fromarray(np.dstack([to_bytes(values[..., :-1]), to_bytes(values[..., -1])]))
-    return Image.fromarray(to_bytes(values[..., 0] if values.shape[2:] == (1,) else values))
+def to_rgba(image: Image.Image) -> Image.Image:
+    """An 8-bit image in the mode RGBA."""
+    if image.mode == "La":  # Pillow cannot convert it in one step
+        image = image.convert("LA")
+    return image if image.mode == "RGBA" else image.convert("RGBA")
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """The image as a viewer shows it on a white page."""
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-        clear = image.info.get("transparency")
-        image = Image.fromarray(np.where(values == clear, np.uint8(255), to_bytes(values)))
+def on_white(image: Image.Image) -> Image.Image:
+    """An 8-bit image as a viewer shows it on a white page, in the mode RGB, L or CMYK."""
     if image.has_transparency_data:
-        over = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(over, mask=over)
-    if image.mode == "CMYK" and (inks := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # a broken profile leaves the plain formula
-            screen = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(inks), screen, outputMode="RGB")
-                or image
-            )
-    return image if image.mode == "RGB" else image.convert("RGB")
+        image = to_rgba(image)
+        page = Image.new("RGB", image.size, "white")
+        page.paste(image, mask=image)
+        return page
+    return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB")

@@ -1,41 +1,47 @@
-"""Image files to upright RGB pixels."""
+"""Image files to upright sRGB pixels."""
 
+import io
 import logging
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile
 
 from brgpu.errors import BrgpuError, ImageError, number_from_environment
-from brgpu.images.colour import from_array, to_rgb
+from brgpu.images import jpeg
+from brgpu.images.formats import UnusualTiff, open_image
+from brgpu.images.metadata import orientation, upright_size
+from brgpu.images.profiles import profile_of, to_srgb
+from brgpu.images.raster import Raster, Size, cut, strips
 from brgpu.images.walk import RAW_SUFFIXES
 
-Size = tuple[int, int]
+__all__ = [
+    "EXPORT_MARK",
+    "Fit",
+    "Size",
+    "Still",
+    "check_size",
+    "decoding",
+    "note_further_frames",
+    "opened",
+    "orientation",
+    "refuse_raw",
+    "upright_size",
+    "was_drawn",
+]
+
 #: From an image's upright (width, height) to the size that it is wanted at.
 Fit = Callable[[Size], Size]
 
 #: In the metadata of pictures that brgpu draws, so that they are never indexed.
 EXPORT_MARK = "Drawn by brgpu"
 
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "WEBP",
-    "TIFF",
-    "GIF",
-    "BMP",
-    "PPM",
-    "AVIF",
-    "HEIF",
-    "JPEG2000",
-    "PSD",
-    "TGA",
-)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -46,33 +52,10 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _HUGE = 100_000_000  # pixels; such images are decoded one at a time
-_huge_lock, _guard_lock = threading.Lock(), threading.Lock()
-_saved_guards: list[int | None] = []
+_huge_lock = threading.Lock()
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 log = logging.getLogger("brgpu")
-
-
-@cache
-def _formats() -> list[str]:
-    with suppress(ImportError):
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
-
-
-@contextmanager
-def _own_size_limit() -> Iterator[None]:
-    """Lift Pillow's process-wide pixel limit while any thread is in here: `check_size` is ours."""
-    with _guard_lock:
-        _saved_guards.append(Image.MAX_IMAGE_PIXELS)
-        Image.MAX_IMAGE_PIXELS = None
-    try:
-        yield
-    finally:
-        with _guard_lock:
-            Image.MAX_IMAGE_PIXELS = _saved_guards.pop()
 
 
 def check_size(pixels: int) -> None:
@@ -84,31 +67,6 @@ def check_size(pixels: int) -> None:
         )
 
 
-def _open_unusual(path: str) -> Image.Image:
-    """Open a TIFF that Pillow has no mode for, such as floating-point RGB; else say why not."""
-    with open(path, "rb") as file:
-        start = file.read(12)
-    if start[:2] in (b"II", b"MM"):
-        import tifffile
-
-        with tifffile.TiffFile(path) as tiff:
-            page = tiff.pages.first
-            check_size(page.imagewidth * page.imagelength)
-            values = page.asarray()
-            image = from_array(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values)
-            turn = _TURNS.get(page.tags.valueof(ExifTags.Base.Orientation, 1))
-            return image if turn is None else image.transpose(turn)
-    if start[4:10] in (b"ftyphe", b"ftypmi") and "HEIF" not in _formats():
-        raise BrgpuError("no decoder for HEIC; install brgpu's 'heic' extra")
-    raise BrgpuError("not an image, or no decoder for its format" if start else "empty file")
-
-
-def _is_deep_and_planar(image: Image.Image) -> bool:
-    tags = getattr(image, "tag_v2", {})
-    planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
-    return planar and max(tags.get(ExifTags.Base.BitsPerSample, (8,))) > 8
-
-
 def refuse_raw(path: str) -> str:
     """`path`, unless it is a camera's RAW file, of which Pillow would give the thumbnail."""
     if os.path.splitext(path)[1].lower() in RAW_SUFFIXES:
@@ -116,83 +74,139 @@ def refuse_raw(path: str) -> str:
     return path
 
 
+def _raw_mode(tile: ImageFile._Tile) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    modes = [_raw_mode(tile) for tile in getattr(image, "tile", [])]
+    return bool(modes) and all(mode.startswith("RGB") and ";16" in mode for mode in modes)
+
+
+def _is_dark(image: Image.Image) -> bool:
+    """Whether the high bytes of 16-bit colour leave room for 14 bits or fewer."""
+    return all(np.asarray(cut(image, rows))[..., :3].max() < 64 for rows in strips(image.size))
+
+
+def _low_bytes(file: IO[bytes]) -> Image.Image:
+    """Pillow keeps the high byte of 16-bit colour. With the byte order swapped it keeps the low."""
+    image = open_image(file)
+    assert isinstance(image, ImageFile.ImageFile)
+    for place, tile in enumerate(image.tile):
+        mode = _raw_mode(tile)
+        swapped = mode[:-1] + _OTHER_BYTE_ORDER[mode[-1]]
+        args = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
+        image.tile[place] = tile._replace(args=args)
+    image.load()
+    return image
+
+
+class Still:
+    """An image whose header has been read. Its pixels are decoded when needed, and only once.
+
+    Args:
+        image: From `open_image`, or one of the caller's, which is then not changed.
+        file: What `open_image` was given, if it was used.
+    """
+
+    def __init__(self, image: Image.Image, file: IO[bytes] | None = None) -> None:
+        if file is None:
+            image.load()  # a PNG's metadata may follow its pixels
+        self.image = image
+        self.file = file
+        self.orientation = orientation(image)
+        self.size = upright_size(image)
+        self.profile = profile_of(image)
+        self._raster: Raster | None = None
+
+    @property
+    def drawn(self) -> bool:
+        """Whether it is a picture that brgpu drew."""
+        return _is_marked(self.image)
+
+    @property
+    def raster(self) -> Raster:
+        """The decoded samples."""
+        self._raster = self._raster or self._decode()
+        return self._raster
+
+    def _decode(self) -> Raster:
+        if isinstance(self.image, UnusualTiff):
+            return Raster(self.image.samples())
+        deep = _is_deep_colour(self.image)
+        self.image.load()
+        if deep and self.file and _is_dark(self.image):  # 12-bit data would be nearly black
+            return Raster(self.image, _low_bytes(self.file))
+        return Raster(self.image)
+
+    def upright(self, fit: Fit | None) -> Image.Image:
+        """The RGB image as a viewer shows it, at the size that `fit` asks for.
+
+        If a file's `raster` has not been used yet, a JPEG is decoded at a fraction of its size,
+        and a HEIC from its thumbnail if that is large enough.
+        """
+        wanted = fit(self.size) if fit else self.size
+        if self.orientation > 4:
+            wanted = wanted[::-1]
+        drafted = self.image.draft(None, wanted) if self.file else None
+        image = to_srgb(self.raster.resized(wanted, drafted[1] if drafted else None), self.profile)
+        return image.transpose(_TURNS[self.orientation]) if self.orientation > 1 else image
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return "Pillow reads no WebP or GIF this large; raise PIL.Image.MAX_IMAGE_PIXELS"
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to decode it"
+    reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return " ".join(reason.split())
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[IO[bytes]]:
+    refuse_raw(path)
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except Exception as error:  # decoders raise all kinds on damaged files
+        raise ImageError(path, _reason(error)) from error
+
+
+def _header(file: IO[bytes]) -> Image.Image:
+    image = open_image(file)
+    check_size(image.width * image.height)
+    return image
+
+
 @contextmanager
 def opened(path: str) -> Iterator[Image.Image]:
     """Read a file's header. Whatever fails within the block becomes an `ImageError`."""
-    refuse_raw(path)
-    try:
-        with _own_size_limit():
+    with _reading(path) as file:
+        yield _header(file)
+
+
+@contextmanager
+def decoding(path: str) -> Iterator[Still]:
+    """Open a file for its pixels. Whatever fails within the block becomes an `ImageError`."""
+    with _reading(path) as file:
+        image = _header(file)
+        with _huge_lock if image.width * image.height > _HUGE else nullcontext():
+            source = file
+            if isinstance(image, ImageFile.ImageFile) and image.format == "JPEG":
+                file.seek(0)
+                source = image.fp = io.BytesIO(jpeg.with_end(file.read()))
             try:
-                image: Image.Image = Image.open(path, formats=_formats())
-            except UnidentifiedImageError:
-                image = _open_unusual(path)
-            if _is_deep_and_planar(image):  # Pillow misreads these
-                image.close()
-                image = _open_unusual(path)
-            with image:
-                check_size(image.width * image.height)
-                yield image
-    except Exception as error:  # decoders raise all kinds on damaged files
-        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise ImageError(path, " ".join(reason.split())) from error
+                yield Still(image, source)
+            except MemoryError:
+                megapixels = image.width * image.height / 1e6
+                raise BrgpuError(f"not enough memory for {megapixels:,.0f} megapixels") from None
 
 
-def orientation(image: Image.Image) -> int:
-    """The EXIF orientation, 1 to 8, that is left to apply. Pillow turns TIFFs itself."""
-    if image.format != "TIFF":
-        with suppress(SyntaxError, ValueError):  # viewers ignore broken EXIF too
-            if (value := image.getexif().get(ExifTags.Base.Orientation)) in _TURNS:
-                return int(value)
-    return 1
-
-
-def upright_size(image: Image.Image) -> Size:
-    """(width, height) as a viewer shows it."""
-    return image.size[::-1] if orientation(image) > 4 else image.size
-
-
-def _with_low_bytes(image: Image.Image) -> Image.Image:
-    """Pillow keeps the high byte of 16-bit colour, which leaves 12-bit data nearly black.
-
-    Reading the file again with the byte order swapped gives the low bytes.
-    """
-    if not isinstance(image, ImageFile.ImageFile) or not image.tile or not image.filename:
-        return image
-    tiles = image.tile
-    modes = [t.args if isinstance(t.args, str) else t.args[0] if t.args else None for t in tiles]
-    if not all(isinstance(m, str) and m.startswith("RGB") and ";16" in m for m in modes):
-        return image
-    high = np.asarray(image)
-    if high[..., :3].max() >= 64:
-        return image
-    swap = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-    with Image.open(image.filename) as again:
-        again.tile = [
-            t._replace(args=other if isinstance(t.args, str) else (other, *(t.args or ())[1:]))
-            for t, other in zip(tiles, (str(m)[:-1] + swap[str(m)[-1]] for m in modes), strict=True)
-        ]
-        return from_array(high.astype(np.uint16) << 8 | np.asarray(again))
-
-
-def make_upright(image: Image.Image, fit: Fit | None, *, own: bool) -> tuple[Image.Image, Size]:
-    """The upright RGB image at the size `fit` asks for, and its full upright size.
-
-    If the image is our `own`, freshly opened, a JPEG is decoded at a fraction of its size.
-    """
-    with _huge_lock if image.width * image.height > _HUGE else nullcontext():
-        deep = _with_low_bytes(image) if own else image  # before EXIF, which may load the pixels
-        turn, full = orientation(image), upright_size(image)
-        wanted = fit(full) if fit else full
-        wanted = wanted[::-1] if turn > 4 else wanted
-        drafted = image.draft(None, wanted) if own else None
-        image = to_rgb(deep)
-        image.load()
-        image = image.resize(wanted, Image.Resampling.BICUBIC, drafted[1] if drafted else None, 3.0)
-    return image.transpose(_TURNS[turn]) if turn > 1 else image, full
-
-
-def _is_marked(image: Image.Image) -> bool:
-    return image.info.get("comment") in (EXPORT_MARK, EXPORT_MARK.encode())
+def note_further_frames(path: str, image: Image.Image) -> None:
+    """Say so if a file has more than the frame that is used. A PSD's layers are not frames."""
+    with suppress(OSError, EOFError, IndexError, struct.error):  # the rest may be cut off
+        if image.format != "PSD" and getattr(image, "is_animated", False):
+            log.warning("%s has several frames or pages; only the first is used.", path)
 
 
 def was_drawn(path: str) -> bool:
@@ -202,9 +216,5 @@ def was_drawn(path: str) -> bool:
     return False
 
 
-def decode(path: str, fit: Fit | None = None) -> tuple[Image.Image, Size, bool]:
-    """A file's `make_upright`, and whether brgpu drew it. Raises `ImageError`."""
-    with opened(path) as image:
-        if image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False):
-            log.warning("%s has several frames or pages; only the first is used.", path)
-        return *make_upright(image, fit, own=True), _is_marked(image)
+def _is_marked(image: Image.Image) -> bool:
+    return image.info.get("comment") in (EXPORT_MARK, EXPORT_MARK.encode())

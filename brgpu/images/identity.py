@@ -1,20 +1,33 @@
-"""What a file shows, named apart from its metadata."""
+"""What a file shows, named apart from its metadata.
+
+Digests are stored as the keys of pictures, so what goes into one must never change. It is the
+orientation, the colour space unless that is sRGB, and then:
+
+- for JPEG, HEIC and AVIF, the coded image, since decoders differ in their rounding;
+- for the other formats, the decoded samples.
+"""
 
 import hashlib
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
-from pathlib import Path
+from typing import IO
 
 import numpy as np
-import torch
-from PIL import ExifTags, Image
+from PIL import Image
 
 from brgpu.images import video
-from brgpu.images.decode import Fit, _is_marked, make_upright, opened, orientation
+from brgpu.images.colour import to_rgba
+from brgpu.images.decode import Fit, Still, decoding
+from brgpu.images.isobmff import Heif, Item
 from brgpu.images.jpeg import read_coded_image
-from brgpu.images.load import Photo
+from brgpu.images.load import Photo, photo_of
+from brgpu.images.metadata import date_taken
+from brgpu.images.raster import Raster, strips
 from brgpu.images.walk import is_video
+
+# The decoder's set-up, the size, and the cropping, turning and mirroring.
+_SHAPING_PROPERTIES = (b"hvcC", b"av1C", b"ispe", b"clap", b"irot", b"imir")
+_Parts = Iterator[bytes | memoryview]
 
 
 @dataclass(frozen=True)
@@ -30,45 +43,86 @@ class Identity:
     taken: str | None
 
 
-def _begin(image: Image.Image) -> "hashlib._Hash":
-    shown = f"{orientation(image)} {image.size} {image.mode} ".encode()
-    return hashlib.sha256(shown + (image.info.get("icc_profile") or b""))
+def _jpeg_parts(file: IO[bytes]) -> _Parts:
+    file.seek(0)
+    for scan in read_coded_image(file.read()).scans:
+        yield scan.frame + scan.tables + scan.header
+        yield scan.data
 
 
-def pixel_digest(image: Image.Image) -> bytes:
-    """16 bytes that name the samples, orientation and colour profile of an image in memory."""
-    image.load()
-    digest = _begin(image)
-    digest.update((image.convert("RGBA") if image.mode == "P" else image).tobytes())
+def _heif_parts(items: list[Item]) -> _Parts:
+    for item in items:
+        for box in sorted(item.properties):
+            if box.kind in _SHAPING_PROPERTIES and box != (b"irot", b"\0"):
+                yield box.kind + box.body
+        yield item.data
+
+
+def _sample_parts(raster: Raster) -> _Parts:
+    """The samples in one form, whichever way a file stores them: 8-bit ones as RGBA or CMYK."""
+    yield b"%d %d " % raster.size
+    for rows in strips(raster.size):
+        samples = raster.samples(rows)
+        if isinstance(samples, Image.Image):
+            if samples.mode not in ("CMYK", "LAB"):
+                samples = to_rgba(samples)
+            kind = samples.mode
+        else:
+            samples = samples.astype(np.dtype("<f4" if samples.dtype.kind == "f" else "<i4"))
+            kind = samples.dtype.str
+        if rows.start == 0:
+            yield kind.encode()
+        yield samples.tobytes()
+
+
+def _parts(still: Still) -> _Parts:
+    if still.file and still.image.format == "JPEG":
+        return _jpeg_parts(still.file)
+    is_heif = still.image.format in ("AVIF", "HEIF")
+    if still.file and is_heif and (items := Heif(still.file).items()):
+        return _heif_parts(items)
+    return _sample_parts(still.raster)
+
+
+def _digest(still: Still) -> bytes:
+    digest = hashlib.sha256(b"%d " % still.orientation)
+    digest.update(still.profile.name if still.profile else b"sRGB")
+    for part in _parts(still):
+        digest.update(part)
     return digest.digest()[:16]
 
 
-def _identity(path: str, image: Image.Image) -> Identity:
-    taken = None
-    with suppress(SyntaxError, ValueError):
-        text = image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
-        taken = datetime.strptime(str(text), "%Y:%m:%d %H:%M:%S").isoformat()
-    if image.format not in ("JPEG", "MPO"):
-        return Identity(pixel_digest(image), taken)
-    digest = _begin(image)
-    for scan in read_coded_image(Path(path).read_bytes()).scans:
-        digest.update(scan.frame + scan.tables + scan.header)
-        digest.update(scan.data)
-    return Identity(digest.digest()[:16], taken)
+def _identity(still: Still) -> Identity:
+    taken = date_taken(still.image)  # before decoding, after which a TIFF's tags are out of reach
+    return Identity(_digest(still), taken)
+
+
+def pixel_digest(image: Image.Image) -> bytes:
+    """16 bytes that name the samples, orientation and colour space of an image in memory.
+
+    The image has the same digest when it is saved as an 8-bit PNG, but not as a JPEG.
+    """
+    return _digest(Still(image))
 
 
 def identify(path: str) -> Identity:
-    """The identity of a still or a video. A bad file raises `ImageError`."""
+    """The identity of a still or a video. A whole JPEG, HEIC or AVIF file is not decoded.
+
+    Raises:
+        ImageError: The file cannot be read.
+    """
     if is_video(path):
         return Identity(video.stream_digest(path), video.date_taken(path))
-    with opened(path) as image:
-        return _identity(path, image)
+    with decoding(path) as still:
+        return _identity(still)
 
 
 def load_identified(path: str, fit: Fit) -> tuple[Photo, Identity]:
-    """`load_image` and `identify` for a still, which is decoded once."""
-    with opened(path) as image:
-        identity = _identity(path, image)
-        upright, size = make_upright(image, fit, own=True)
-        pixels = torch.from_numpy(np.array(upright)).permute(2, 0, 1)
-        return Photo(pixels, size, path, _is_marked(image)), identity
+    """The results of `load_image` and `identify` for a still, which is decoded once.
+
+    Raises:
+        ImageError: The file cannot be read.
+    """
+    with decoding(path) as still:
+        identity = _identity(still)
+        return photo_of(still, path, fit), identity

@@ -1,10 +1,14 @@
 """The coded image inside a JPEG file (ITU-T T.81, annex B), apart from its metadata."""
 
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import JpegImagePlugin
 
 _HUFFMAN_TABLES = 0xC4
 _END_OF_IMAGE = 0xD9
@@ -16,6 +20,11 @@ _FRAMES = frozenset(range(0xC0, 0xD0)) - {_HUFFMAN_TABLES, 0xC8, 0xCC}
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _IS_MARKER = np.array([bool(_MARKER.match(bytes([0xFF, code]))) for code in range(256)])
 _BLOCK = 2**18  # bytes searched at a time, which stay in the processor's cache
+_PROGRESSIVE = (0xC2, 0xCA)
+_END = bytes([0xFF, _END_OF_IMAGE])
+# Arbitrary data after each restart marker, since a decoder may be waiting for any of them.
+_NOISE = b"".join(bytes(range(97, 255, 3)) + bytes([0xFF, 0xD0 + n]) for n in range(8))
+_LEAST_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class Scan:
     tables: bytes  #: the tables in force, in an order that does not depend on the file's
     header: bytes
     data: memoryview
+    end: int  #: the offset in the file just past the data
 
 
 @dataclass(frozen=True)
@@ -84,9 +94,63 @@ def read_coded_image(content: bytes) -> CodedImage:
             tables[marker, 0] = body if any(body) else b""
         elif marker == _START_OF_SCAN:
             end = _scan_end(content, position)
-            while end > position and content[end - 1] == 0xFF:
-                end -= 1
+            if content[end - 1] == 0xFF:  # padding before the marker
+                end = position + len(content[position:end].rstrip(b"\xff"))
             in_force = b"".join(tables[slot] for slot in sorted(tables))
-            scans.append(Scan(frame, in_force, body, memoryview(content)[position:end]))
+            scans.append(Scan(frame, in_force, body, memoryview(content)[position:end], end))
             position = end
     return CodedImage(scans, ended=False)
+
+
+def _missing_coefficients(scans: list[Scan], frame: bytes) -> set[tuple[int, int]]:
+    """The (component, frequency) pairs of which no scan has given even the first bits."""
+    missing = set(product(frame[7::3], range(64)))
+    for scan in scans:
+        first, last = scan.header[-3:-1] if frame[0] in _PROGRESSIVE else (0, 63)
+        missing -= set(product(scan.header[1:-3:2], range(first, last + 1)))
+    return missing
+
+
+def _block_means(content: bytes) -> NDArray[np.uint8]:
+    with JpegImagePlugin.JpegImageFile(io.BytesIO(content)) as image:
+        image.draft(None, (1, 1))
+        return np.atleast_3d(np.asarray(image))
+
+
+def _share_held(content: bytes, scans: list[Scan]) -> float:
+    """The share of the picture that a file without an end marker holds.
+
+    A progressive file holds it all once every frequency has been sent, as later scans only add
+    precision. Otherwise the data ends at the first block that changes when noise follows it.
+    """
+    if not scans or _missing_coefficients(scans, frame := scans[0].frame):
+        return 0
+    if not _missing_coefficients(scans[:-1], frame):
+        return 1
+    changed = (_block_means(content + _END) != _block_means(content + _NOISE + _END)).any(2)
+    if not changed.any():
+        return 1
+    height, width = changed.shape
+    step = max(
+        sampling & 15 for sampling in frame[8::3]
+    )  # rows of blocks are coded this many at once
+    top = int(changed.any(1).argmax()) // step * step
+    left = int(changed[top : top + step].any(0).argmax())
+    return (top + min(step, height - top) * left / width) / height
+
+
+def with_end(content: bytes) -> bytes:
+    """A JPEG file's bytes, with the end marker added if it is missing.
+
+    Raises:
+        OSError: The file holds under 95% of its picture.
+    """
+    if content.endswith(_END) or read_coded_image(content).ended:
+        return content
+    content = content.rstrip(b"\0\xff")  # an interrupted copy may be filled up with either
+    scans = read_coded_image(content).scans
+    content = content[: scans[-1].end] if scans else content
+    if (share := _share_held(content, scans)) < _LEAST_SHARE:
+        held = f": it holds {int(share * 100)}% of its rows" if share else ""
+        raise OSError(f"image file is truncated{held}")
+    return content + _END

@@ -11,12 +11,14 @@ from typing import Any, TypeGuard, TypeVar, Union
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.colour import from_array
-from brgpu.images.decode import Fit, Size, decode, make_upright, opened, upright_size
+from brgpu.images.decode import Fit, Still, decoding, note_further_frames, opened
+from brgpu.images.metadata import upright_size
+from brgpu.images.raster import Raster, Size, cut, strips
 from brgpu.images.video import Shot, frame_at, sample_frames
 from brgpu.images.walk import File, find_images, is_video
 from brgpu.storage.atomic import PathLike
@@ -81,49 +83,81 @@ def is_whole_video(source: object) -> TypeGuard[PathLike]:
     return is_path(source) and not hasattr(source, "time") and is_video(os.fspath(source))
 
 
-def _from_memory(source: object) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
-    if is_path(source):
-        return frame_at(os.fspath(source), source.time)  # type: ignore[union-attr]
-    if isinstance(source, Crop):
-        whole = load_image(source.image).to_pil()
-        x0, y0, x1, y1 = (
-            min(max(round(float(v)), 0), n) for v, n in zip(source.box, whole.size * 2, strict=True)
-        )
-        if x1 <= x0 or y1 <= y0:
-            raise BrgpuError(
-                f"The crop {tuple(source.box)} holds nothing of a {whole.width}x{whole.height} "
-                "image."
-            )
-        return whole.crop((x0, y0, x1, y1))
-    if not isinstance(source, Tensor | np.ndarray):
-        raise BrgpuError(
-            f"An image is a path, PIL image, tensor or array, not {type(source).__name__}."
-        )
-    values, shape = source, tuple(source.shape)
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = (values.float() if values.is_floating_point() else values).numpy()
-    if values.ndim == 3 and shape[0] <= 4 and (isinstance(source, Tensor) or shape[2] > 4):
+def _cropped(crop: Crop) -> Tensor:
+    pixels = load_image(crop.image).pixels
+    height, width = pixels.shape[1:]
+    x0, y0, x1, y1 = (max(round(float(value)), 0) for value in crop.box)
+    part = pixels[:, y0:y1, x0:x1]
+    if not part.numel():
+        raise BrgpuError(f"The crop {tuple(crop.box)} holds nothing of a {width}x{height} image.")
+    return part
+
+
+def _as_array(tensor: Tensor) -> NDArray[np.generic]:
+    if tensor.is_meta or tensor.is_nested:
+        raise BrgpuError(f"A {'meta' if tensor.is_meta else 'nested'} tensor is not an image.")
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def _from_array(source: Tensor | NDArray[np.generic]) -> Image.Image:
+    is_tensor = isinstance(source, Tensor)
+    values = _as_array(source) if isinstance(source, Tensor) else np.asarray(source)
+    shape = values.shape
+    if values.dtype.kind not in "buif":
+        raise BrgpuError(f"An image holds real numbers, not {values.dtype}.")
+    if values.ndim == 3 and shape[0] <= 4 and (is_tensor or shape[2] > 4):
         values = np.moveaxis(values, 0, -1)
     if not values.size or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] <= 4)):
         raise BrgpuError(f"An image has the shape (C, H, W), (H, W, C) or (H, W), not {shape}.")
-    return from_array(values)
+    raster = Raster(np.atleast_3d(values))
+    return raster.resized(raster.size)
+
+
+def _from_memory(source: object) -> Still:
+    if isinstance(source, Image.Image):
+        if not source.width * source.height:
+            raise BrgpuError(f"An image of {source.width}x{source.height} pixels is empty.")
+        try:
+            return Still(source)
+        except (OSError, ValueError, AssertionError) as error:  # Pillow asserts that a file is open
+            name = getattr(source, "filename", None) or "The PIL image"
+            raise ImageError(name, str(error) or "it was closed before it was loaded") from error
+    if is_path(source):
+        return Still(frame_at(os.fspath(source), source.time))  # type: ignore[union-attr]
+    if isinstance(source, Crop):
+        source = _cropped(source)
+    if isinstance(source, Tensor | np.ndarray):
+        return Still(_from_array(source))
+    raise BrgpuError(
+        f"An image is a path, PIL image, tensor or array, not {type(source).__name__}."
+    )
+
+
+def _to_tensor(image: Image.Image) -> Tensor:
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    for rows in strips(image.size):
+        pixels[rows.start : rows.stop] = cut(image, rows)
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def photo_of(still: Still, path: str, fit: Fit | None) -> Photo:
+    """Decode the open file at `path`, at the size that `fit` asks for."""
+    pixels = _to_tensor(still.upright(fit))
+    note_further_frames(path, still.image)
+    return Photo(pixels, still.size, path, still.drawn)
 
 
 def load_image(source: Source, fit: Fit | None = None) -> Photo:
     """Load one image, at the size that `fit` asks for. A bad file raises `ImageError`."""
     if isinstance(source, Photo):
         return source
-    path, drawn = None, False
-    if isinstance(source, str | os.PathLike):
-        path = os.fspath(source)
+    path = os.fspath(source) if is_path(source) else None
     if path is not None and is_still_file(source):
-        image, size, drawn = decode(path, fit)
-    else:
-        image, size = make_upright(_from_memory(source), fit, own=False)
-    return Photo(torch.from_numpy(np.array(image)).permute(2, 0, 1), size, path, drawn)
+        with decoding(path) as still:
+            return photo_of(still, path, fit)
+    still = _from_memory(source)
+    return Photo(_to_tensor(still.upright(fit)), still.size, path)
 
 
 def image_size(source: Source) -> Size:
@@ -131,7 +165,7 @@ def image_size(source: Source) -> Size:
     if is_still_file(source):
         with opened(os.fspath(source)) as image:
             return upright_size(image)
-    return upright_size(_from_memory(source))
+    return source.size if isinstance(source, Photo) else _from_memory(source).size
 
 
 def longest_side(pixels: int, *, enlarge: bool = False, least: int = 1, multiple: int = 1) -> Fit:
@@ -152,6 +186,10 @@ def as_list(sources: Any) -> list[Any]:
     """One source or many, as a list. A 4-D tensor or array is a batch."""
     if sources is None:
         return []
+    if isinstance(sources, bytes | bytearray):  # not a list of numbers
+        return [sources]
+    if isinstance(sources, Tensor) and sources.layout != torch.strided and not sources.is_nested:
+        sources = sources.to_dense()
     if isinstance(sources, Tensor | np.ndarray):
         return [sources] if sources.ndim in (0, 2, 3) else list(sources)
     return list(sources) if isinstance(sources, Iterable) and not is_path(sources) else [sources]

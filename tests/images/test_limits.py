@@ -62,15 +62,15 @@ def test_refusals_fit_under_a_cap(tmp_path):
 
 def test_huge_images_are_decoded_one_at_a_time(tmp_path, monkeypatch):
     Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
-    meeting, to_rgb, met = threading.Barrier(2), decode.to_rgb, []
+    meeting, to_srgb, met = threading.Barrier(2), decode.to_srgb, []
 
-    def waiting(image):
+    def waiting(image, profile):
         with suppress(threading.BrokenBarrierError):
             met.append(meeting.wait(0.5))
-        return to_rgb(image)
+        return to_srgb(image, profile)
 
     monkeypatch.setattr("torch.get_num_threads", lambda: 2)
-    monkeypatch.setattr(decode, "to_rgb", waiting)
+    monkeypatch.setattr(decode, "to_srgb", waiting)
     for huge, together in ((2000, 2), (1000, 0)):
         monkeypatch.setattr(decode, "_HUGE", huge)
         met.clear()
@@ -91,3 +91,29 @@ def test_any_edit_gives_a_picture_or_a_clear_error(tmp_path_factory, suffix, pla
     with suppress(brgpu.BrgpuError):
         for source in [frame.image for frame in sample_frames(str(path))] if film else [path]:
             assert load_image(source, longest_side(64)).pixels.shape[0] == 3
+
+
+SHRUNK = """
+import re, resource, sys
+from brgpu.errors import ImageError
+from brgpu.images.identity import load_identified
+from brgpu.images.load import longest_side
+
+used = 1024 * int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1])
+resource.setrlimit(resource.RLIMIT_AS, (used + 220 * 10**6,) * 2)
+for path in sys.argv[1:]:
+    try:
+        print(load_identified(path, longest_side(64))[0].pixels.unique().tolist())
+    except ImageError as error:
+        print(error.reason)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+def test_a_large_image_is_held_in_memory_only_once(tmp_path):
+    """36 megapixels of RGBA take 144 MB of the 220 MB that there are."""
+    Image.new("RGBA", (6000, 6000), (0, 0, 0, 55)).save(tmp_path / "a.png", compress_level=1)
+    Image.new("I;16", (6000, 6000), 257 * 100).save(tmp_path / "b.png", compress_level=1)
+    Image.new("1", (20_000, 15_000)).save(tmp_path / "c.png", compress_level=1)
+    lines = python("-c", SHRUNK, *sorted(tmp_path.iterdir())).splitlines()
+    assert lines == ["[200]", "[100]", "not enough memory for 300 megapixels"]

@@ -1,5 +1,6 @@
 """The right result for each kind of image that people bring."""
 
+import re
 import struct
 import zlib
 
@@ -7,13 +8,14 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from skimage import data as samples
 
 import brgpu
 from brgpu.errors import ImageError
-from brgpu.images import decode
-from brgpu.images.load import image_size, load_image, longest_side
+from brgpu.images import formats, raster
+from brgpu.images.load import as_list, expand, image_size, load_image, longest_side, pictures
+from tests.images.files import cat, chunk, encoded, pixels, with_chunks, written
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +30,6 @@ def error(source, expected, fit=None):
 
 
 def png(path, size, depth, kind, rows):
-    def chunk(name, body):
-        return (
-            struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
-        )
-
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", *size, depth, kind, 0, 0, 0))
     path.write_bytes(
         b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
@@ -138,7 +135,7 @@ def test_unreadable_files_say_why(photo, tmp_path, monkeypatch):
         "a.heic": b"\0\0\0\x18ftypheic" + bytes(40),
     }.items():
         (tmp_path / name).write_bytes(content)
-    monkeypatch.setattr(decode, "_formats", lambda: ["JPEG", "TIFF"])
+    monkeypatch.setattr(formats, "readable_formats", lambda: ["JPEG", "TIFF"])
     reasons = {
         "cut.jpg": "truncated",
         "empty.jpg": "empty",
@@ -206,3 +203,113 @@ def test_real_files(data):
         )
         < 5
     )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"restart_marker_blocks": 1}, {"progressive": True}]
+)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_that_lacks_its_end_is_read(tmp_path, mode, options):
+    whole = encoded(cat((300, 400)).convert(mode), "JPEG", **options)
+    expected = pixels(written(tmp_path, whole))
+    for content in (whole[:-1], whole[:-2], whole[:-2] + bytes(999)):
+        assert np.array_equal(pixels(written(tmp_path, content)), expected)
+    for content in (whole[:-25], whole[: len(whole) * 98 // 100]):
+        assert np.abs(pixels(written(tmp_path, content)) - expected)[:380].mean() < 0.5
+    for content in (whole[: len(whole) // 6], whole[: len(whole) // 6].ljust(len(whole), b"\0")):
+        with pytest.raises(ImageError, match="truncated"):
+            load_image(written(tmp_path, content))
+    assert not ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def test_a_jpeg_needs_95_percent_of_its_rows(tmp_path):
+    whole = encoded(cat((32, 1600)), "JPEG", restart_marker_rows=1)
+    row_ends = [found.start() for found in re.finditer(rb"\xff[\xd0-\xd7]", whole)]
+    assert len(row_ends) == 99
+    assert load_image(written(tmp_path, whole[: row_ends[94]])).size == (32, 1600)
+    with pytest.raises(ImageError, match="holds 94% of its rows"):
+        load_image(written(tmp_path, whole[: row_ends[93]]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost"), [("PNG", 1), ("PNG", 12), ("PNG", 16), ("PNG", 20), ("GIF", 2), ("TGA", 26)]
+)
+def test_other_files_that_lack_only_their_trailer(photo, tmp_path, kind, lost):
+    whole = encoded(photo, kind)
+    assert np.array_equal(
+        pixels(written(tmp_path, whole[:-lost])), pixels(written(tmp_path, whole))
+    )
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_no_metadata_makes_a_png_unreadable(photo, tmp_path, last):
+    xmp = zlib.compress(b'<a tiff:Orientation="6"/>' + b" " * 2**22)
+    content = with_chunks(
+        encoded(photo, "PNG"),
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + xmp),
+        *[chunk(b"zTXt", b"workflow\0\0" + xmp)] * 20,
+        chunk(b"tEXt", b"Title\0bad checksum")[:-4] + bytes(4),
+        chunk(b"iCCP", b"a\0\0not deflated"),
+        last=last,
+    )
+    assert error(written(tmp_path, content), photo.transpose(Image.Transpose.ROTATE_270)) == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000"])
+def test_pillow_s_settings_are_never_touched(photo, tmp_path, monkeypatch, kind):
+    path = written(tmp_path, encoded(photo, kind))
+    expected = pixels(path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    monkeypatch.setattr(raster, "_STRIP", 1000)
+
+    def fit(size):
+        assert Image.MAX_IMAGE_PIXELS == 100
+        return size
+
+    assert np.array_equal(pixels(path, fit), expected)
+    assert load_image(brgpu.Crop(path, (0, 0, 50, 40))).size == (50, 40)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "1", "I;16", "F"])
+@pytest.mark.parametrize("side", [7, 40, 96])
+def test_strips_give_what_the_whole_gives(photo, monkeypatch, mode, side):
+    image = (photo.convert("L") if mode == "I;16" else photo).convert(mode)
+    if mode.endswith("A"):
+        image.putalpha(photo.convert("L"))
+    expected = load_image(load_image(image).to_pil(), longest_side(side)).to_pil()
+    monkeypatch.setattr(raster, "_STRIP", 500)
+    assert error(image, expected, longest_side(side)) == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_odd_arguments_work_or_say_why(photo, tmp_path):
+    tensor = torch.from_numpy(np.array(photo)).permute(2, 0, 1)
+    for source in (tensor.to_sparse(), (tensor / 255).requires_grad_(), tensor.bfloat16()):
+        assert error(source, photo) == 0
+    assert [error(one, photo) for one in as_list(tensor[None].to_sparse())] == [0]
+    with Image.open(written(tmp_path, encoded(photo, "PNG"))) as closed:
+        pass
+    for reason, source in {
+        "meta": tensor.to("meta"),
+        "complex": tensor.cfloat(),
+        "object": np.array(photo, object),
+        "nested": torch.nested.nested_tensor([tensor[0], tensor[1]]),
+        "empty": Image.new("RGB", (0, 5)),
+        "closed": closed,
+        "not bytes": as_list(b"GIF89a")[0],
+    }.items():
+        with pytest.raises(brgpu.BrgpuError, match=reason):
+            load_image(source)
+
+
+def test_a_hit_is_not_resolved_until_it_is_loaded():
+    class Hit:
+        time = None
+
+        def __fspath__(self):
+            raise ImageError("a.jpg", "gone")
+
+    hit = Hit()
+    assert list(expand([hit])) == [(hit, False)]
+    assert list(pictures(hit, False, longest_side(9))) == [(hit, hit, False)]
