@@ -20,7 +20,7 @@ class _Tiff(TiffImagePlugin.TiffImageFile):
     def load_prepare(self) -> None:
         """Allocate the pixels, where Pillow would first apply its own size limit."""
         if self._im is None:
-            self.im = Image.core.new(self.mode, self._tile_size)
+            self.im = Image.new(self.mode, self._tile_size, None).im
         super().load_prepare()
 
 
@@ -34,7 +34,7 @@ class UnusualTiff(Image.Image):
 
         super().__init__()
         file.seek(0)
-        self._page = tifffile.TiffFile(file).pages.first  # type: ignore[arg-type]
+        self._page = tifffile.TiffFile(file).pages.first
         self._size = (self._page.imagewidth, self._page.imagelength)
         self._mode = "RGB" if self._page.samplesperpixel > 2 else "L"
         self.info["icc_profile"] = self._page.iccprofile

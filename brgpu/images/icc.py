@@ -4,9 +4,8 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from brgpu.images.light import Floats, to_light
 
 
 class Primaries(NamedTuple):
@@ -21,7 +20,7 @@ class Primaries(NamedTuple):
 SRGB = Primaries((0.64, 0.33), (0.30, 0.60), (0.15, 0.06))
 #: The 256 values of a byte, from 0 to 1. A tone curve is the linear light at each.
 LEVELS = np.linspace(0, 1, 256)
-SRGB_CURVE = np.where(LEVELS <= 0.04045, LEVELS / 12.92, ((LEVELS + 0.055) / 1.055) ** 2.4)
+SRGB_CURVE = to_light(LEVELS)
 _D50 = np.array([0.9642, 1.0, 0.8249])
 _BRADFORD = np.array(
     [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]

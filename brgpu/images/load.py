@@ -137,7 +137,7 @@ def _from_memory(source: object) -> Still:
 def _to_tensor(image: Image.Image) -> Tensor:
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     for rows in strips(image.size):
-        pixels[rows.start : rows.stop] = cut(image, rows)
+        pixels[rows.start : rows.stop] = np.asarray(cut(image, rows))
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 

@@ -26,7 +26,7 @@ def exif_value(image: Image.Image, tag: int, directory: int | None = None) -> ob
 def orientation(image: Image.Image) -> int:
     """The EXIF orientation, 1 to 8, that is left to apply. Pillow turns TIFFs itself."""
     value = None if image.format == "TIFF" else exif_value(image, ExifTags.Base.Orientation)
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+    return next((turn for turn in range(2, 9) if turn == value), 1)
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:

@@ -9,7 +9,8 @@ from functools import lru_cache
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from brgpu.images.icc import LEVELS, SRGB, SRGB_CURVE, Floats, Primaries, is_srgb, rgb_profile
+from brgpu.images.icc import LEVELS, SRGB, SRGB_CURVE, Primaries, is_srgb, rgb_profile
+from brgpu.images.light import HLG, PQ, Floats, compress_highlights, to_light
 from brgpu.images.metadata import exif_value
 
 _ADOBE_RGB = Primaries((0.64, 0.33), (0.21, 0.71), (0.15, 0.06))
@@ -20,11 +21,7 @@ _CICP_PRIMARIES = {
     11: _P3._replace(white=(0.314, 0.351)),
     12: _P3,
 }
-_PQ = 16
-_HLG = 18
 _CICP_GAMMAS = {5: 2.8, 8: 1.0, 17: 2.6}  # H.273, table 3
-_PAPER_WHITE = 203  # cd/m² of a white page in HDR (ITU-R BT.2408)
-_KNEE = 0.6  # of paper white; brighter light is compressed into what is left
 _UNCALIBRATED = 0xFFFF
 _MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _CACHED = 16
@@ -38,22 +35,9 @@ class Profile:
     icc: bytes
 
 
-def _hdr_nits(transfer: int) -> Floats:
-    """The light of each level of grey on a reference display (ITU-R BT.2100, tables 4 and 5)."""
-    if transfer == _PQ:
-        root = LEVELS ** (1 / 78.84375)
-        ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
-        return 10_000 * ratio ** (1 / 0.1593017578125)
-    bright = (np.exp((LEVELS - 0.55991073) / 0.17883277) + 0.28466892) / 12
-    return 1000 * np.where(LEVELS <= 0.5, LEVELS**2 / 3, bright) ** 1.2
-
-
 def _cicp_curve(transfer: int) -> Floats:
-    if transfer in (_PQ, _HLG):
-        light = _hdr_nits(transfer) / _PAPER_WHITE
-        return np.minimum(light, _KNEE) + (1 - _KNEE) * np.tanh(
-            np.maximum(light - _KNEE, 0) / (1 - _KNEE)
-        )
+    if transfer in (PQ, HLG):
+        return compress_highlights(to_light(LEVELS, transfer))
     return LEVELS ** _CICP_GAMMAS[transfer] if transfer in _CICP_GAMMAS else SRGB_CURVE
 
 
@@ -79,7 +63,10 @@ def _from_png_chunks(gamma: float, chromaticity: tuple[float, ...]) -> Profile |
     if chromaticity:
         white, red, green, blue = zip(chromaticity[::2], chromaticity[1::2], strict=True)
         primaries = Primaries(red, green, blue, white)
-    with suppress(np.linalg.LinAlgError, FloatingPointError), np.errstate(invalid="raise"):
+    with (
+        suppress(np.linalg.LinAlgError, FloatingPointError),
+        np.errstate(divide="raise", invalid="raise"),
+    ):
         name = repr((gamma, chromaticity)).encode()
         return _unless_srgb(name, rgb_profile(primaries, LEVELS ** (1 / gamma)))
     return None
@@ -98,18 +85,22 @@ def _exif_says_adobe_rgb(image: Image.Image) -> bool:
     )
 
 
+def _fits(icc: bytes, mode: str) -> bool:
+    """Whether a profile suits an image's channels, which a conversion may have changed."""
+    if mode == "CMYK":
+        return icc[16:20] == b"CMYK"
+    return icc[16:20] == b"RGB " or (icc[16:20] == b"GRAY" and not mode.startswith("RGB"))
+
+
 def profile_of(image: Image.Image) -> Profile | None:
     """The colour space that an image declares. None stands for sRGB, or no usable declaration."""
     info = image.info
     icc = info.get("icc_profile")
-    fits = ("CMYK",) if image.mode == "CMYK" else ("RGB", "L")
     if image.mode == "LAB":  # Pillow converts it by itself
         return None
     if "cicp" in info and (image.format == "PNG" or not icc):  # PNG alone ranks it above a profile
         return _from_cicp(*info["cicp"])
-    if isinstance(icc, bytes) and _MODES.get(icc[16:20]) in fits:
-        if _MODES[icc[16:20]] == "L" and image.mode.startswith("RGB"):
-            return None  # left over from a grey original
+    if isinstance(icc, bytes) and _fits(icc, image.mode):
         return _from_icc(icc)
     if nclx := info.get("nclx_profile"):  # from a HEIC file that the caller opened
         return _from_cicp(nclx["color_primaries"], nclx["transfer_characteristics"])

@@ -6,18 +6,15 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageFilter
+
+from brgpu.images.light import HLG, PQ, Floats, compress_highlights, to_light
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.video.reformatter import VideoReformatter
 
-Floats = NDArray[np.float64]
-
 # The codes below are those of ITU-T H.273.
-_PQ = 16
-_HLG = 18
 _UNSPECIFIED = 2
 _KNOWN_MATRICES = frozenset({0, 1, 2, 4, 5, 6, 7, 9})  # from YUV to RGB; FFmpeg refuses the rest
 _BT2020 = 9
@@ -26,8 +23,6 @@ _TO_BT709 = {  # in linear light
     _BT2020: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
     _DISPLAY_P3: [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],
 }
-_WHITE = 203.0  # cd/m² of white paper in high dynamic range (BT.2408)
-_KNEE = 0.7  # the share of white above which highlights are compressed
 _TABLE_SIDE = 65  # the finest colour table that Pillow takes
 
 
@@ -62,33 +57,12 @@ def display_of(frame: "VideoFrame", stream: "VideoStream") -> Display:
         height=frame.height,
         degrees=round(math.degrees(math.atan2(c, d))) % 360,
         mirrored=a * d < b * c,
-        hdr=frame.color_trc if frame.color_trc in (_PQ, _HLG) else 0,
+        hdr=frame.color_trc if frame.color_trc in (PQ, HLG) else 0,
     )
-
-
-def _light(signal: Floats, hdr: int) -> Floats:
-    """The light for signals in [0, 1], where white is 1: by BT.2100, or else as in sRGB."""
-    if hdr == _PQ:
-        root = signal ** (1 / 78.84375)
-        ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
-        return 10_000 / _WHITE * ratio ** (1 / 0.1593017578125)
-    if hdr == _HLG:
-        bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        scene = np.where(signal <= 0.5, signal**2 / 3, bright)
-        # The gamma of a 1,000 cd/m² screen. We apply it to each channel and not to luminance, as
-        # FFmpeg's zscale does, which keeps colours as saturated as in standard video.
-        return 1000 / _WHITE * scene**1.2
-    return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
 
 
 def _srgb_signal(light: Floats) -> Floats:
     return np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-
-
-def _compress_highlights(light: Floats) -> Floats:
-    """Bring light below 1 by a smooth curve, leaving what is under the knee alone."""
-    excess = np.maximum(light - _KNEE, 0) / (1 - _KNEE)
-    return np.minimum(light, _KNEE) + (1 - _KNEE) * excess / (1 + excess)
 
 
 @cache
@@ -96,9 +70,9 @@ def _colour_table(hdr: int, primaries: int) -> ImageFilter.Color3DLUT:
     """From a video's RGB signal to sRGB."""
     steps = np.linspace(0, 1, _TABLE_SIDE)
     blue, green, red = np.meshgrid(steps, steps, steps, indexing="ij")
-    light = _light(np.stack([red, green, blue], axis=-1).reshape(-1, 3), hdr)
+    light = to_light(np.stack([red, green, blue], axis=-1).reshape(-1, 3), hdr)
     light = np.maximum(light @ np.transpose(_TO_BT709.get(primaries, np.eye(3))), 0)
-    light = _compress_highlights(light) if hdr else np.minimum(light, 1)
+    light = compress_highlights(light) if hdr else np.minimum(light, 1)
     return ImageFilter.Color3DLUT(_TABLE_SIDE, _srgb_signal(light).astype(np.float32))
 
 
