@@ -1,6 +1,5 @@
 """Indexing as a collection grows, on the cheapest encoder; video; and exports."""
 
-import io
 import json
 import os
 import shutil
@@ -19,7 +18,6 @@ from brgpu.images.video import sample_frames
 _BUILD = """
 import resource, sys, time
 import brgpu
-from brgpu.retrieval import building
 
 start = time.perf_counter()
 brgpu.Index.build(sys.argv[1], sys.argv[2], encoder=sys.argv[3], device=sys.argv[4])
@@ -29,11 +27,13 @@ print([time.perf_counter() - start, int(peak) / 1000])
 
 
 def _fill(folder, image, numbers):
-    """Small JPEGs, 200 a folder, that differ in their trailing bytes."""
-    image.save(buffer := io.BytesIO(), "JPEG")
+    """Small JPEGs, 200 a folder, each with its number written in black and white squares."""
     for n in numbers:
+        for bit in range(18):
+            x, y = 8 * (bit % 6), 8 * (bit // 6)
+            image.paste("white" if n >> bit & 1 else "black", (x, y, x + 8, y + 8))
         (own := folder / f"{n // 200:04}").mkdir(parents=True, exist_ok=True)
-        (own / f"IMG_{n:06}.jpg").write_bytes(buffer.getvalue() + b"%d" % n)
+        image.save(own / f"IMG_{n:06}.jpg")
 
 
 def archive(device, work):

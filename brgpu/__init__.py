@@ -22,8 +22,8 @@ _HOMES = {
     "Hit": "retrieval.hits",
     "Hits": "retrieval.hits",
     "Index": "retrieval.index",
-    "Report": "retrieval.ingest",
-    "Sense": "retrieval.senses",
+    "Report": "retrieval.ingest.files",
+    "Sense": "retrieval.learn.senses",
     "chi2_kernel": "kernels.chi2",
 }
 __all__ = list(_HOMES)
@@ -43,8 +43,8 @@ if TYPE_CHECKING:
     from brgpu.retrieval.hits import Hit as Hit
     from brgpu.retrieval.hits import Hits as Hits
     from brgpu.retrieval.index import Index as Index
-    from brgpu.retrieval.ingest import Report as Report
-    from brgpu.retrieval.senses import Sense as Sense
+    from brgpu.retrieval.ingest.files import Report as Report
+    from brgpu.retrieval.learn.senses import Sense as Sense
 
 
 def __getattr__(name: str) -> Any:

@@ -136,3 +136,32 @@ def torchrun(*args, env=None):
         text=True,
         timeout=300,
     )
+
+
+def add_comment(path, text="rated"):
+    """Edit a JPEG's metadata, as a photo manager does, and leave its pixels alone."""
+    content, comment = Path(path).read_bytes(), text.encode()
+    segment = b"\xff\xfe" + (len(comment) + 2).to_bytes(2) + comment
+    Path(path).write_bytes(content[:2] + segment + content[2:])
+
+
+def write_fixed_camera(path, visits, seconds):
+    """A noisy view of a wall, in which a cat sits during each (start, end) of `visits`."""
+    from PIL import Image
+    from skimage import data
+
+    wall = Image.fromarray(data.brick()).convert("RGB").resize((320, 240))
+    cat, noise, frames = (
+        Image.fromarray(data.chelsea()).resize((135, 90)),
+        np.random.default_rng(0),
+        [],
+    )
+    times = [i / 2 for i in range(2 * seconds)]
+    for time in times:
+        view = wall.copy()
+        if any(start <= time < end for start, end in visits):
+            view.paste(cat, (40 + 2 * round(time), 100))
+        frames.append(
+            (np.array(view) + noise.normal(0, 2, (240, 320, 1))).clip(0, 255).astype(np.uint8)
+        )
+    return write_video(path, frames, times)

@@ -47,7 +47,7 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
 
 def _pictures(paths: list[Path] | None, choose: Callable[["brgpu.Index"], Iterable[Any]]) -> Any:
     """`paths`, with each index among them replaced by what `choose` takes from it."""
-    from brgpu.retrieval.catalogue import NAME
+    from brgpu.retrieval.store.catalogue import NAME
 
     if not any((path / NAME).exists() for path in paths or ()):
         return paths

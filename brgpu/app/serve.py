@@ -1,6 +1,5 @@
 """`brgpu serve`."""
 
-import os
 import socket
 import sys
 import threading
@@ -50,7 +49,13 @@ def serve(
     host: Annotated[
         str, Option(help="Any address but this machine's own needs a secret in BRGPU_TOKEN.")
     ] = "127.0.0.1",
-    token: Annotated[str | None, Option(hidden=True)] = None,  # refused, with the reason
+    token: Annotated[
+        str | None,
+        Option(
+            envvar="BRGPU_TOKEN",
+            help="Your own secret. Other users can see arguments, so prefer the variable.",
+        ),
+    ] = None,
     notes: Annotated[
         Path | None, Option(help="Where to keep marks and boxes; by default in the index.")
     ] = None,
@@ -67,16 +72,12 @@ def serve(
     from brgpu.app.page.guard import is_loopback
     from brgpu.app.page.privacy import MIN_TOKEN_LENGTH, personal_token, protect_output
 
-    if token is not None:
-        raise BadParameter(
-            "Every user can see a command's arguments: put the token in BRGPU_TOKEN."
-        )
-    chosen_token = os.environ.get("BRGPU_TOKEN")
+    chosen_token = token
     # The personal token opens all of this user's indexes, so it never crosses a network.
     if not (chosen_token or is_loopback(host)):
         raise BadParameter(f"Others can reach {host}: put a secret token in BRGPU_TOKEN.")
     if chosen_token and len(chosen_token) < MIN_TOKEN_LENGTH:
-        raise BadParameter(f"BRGPU_TOKEN needs {MIN_TOKEN_LENGTH} characters or more.")
+        raise BadParameter(f"A token needs {MIN_TOKEN_LENGTH} characters or more.")
     opened = open_index(index, device)
     token = chosen_token or personal_token()
     app = create_app(

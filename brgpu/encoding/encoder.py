@@ -20,8 +20,6 @@ class Encoder(ABC):
 
     #: Whether every entry is +-1/sqrt(dim), so that a vector can be stored as bits.
     binary: ClassVar[bool] = False
-    #: The cosine from which two images count as near-duplicates.
-    duplicate_cosine: ClassVar[float]
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         self.bundle, self.device = bundle.to(device), device

@@ -23,8 +23,6 @@ log = logging.getLogger("brgpu")
 class Pretrained(Encoder):
     """The pooled output of a frozen network. The whole image is squashed to its square input."""
 
-    duplicate_cosine = 0.95
-
     @classmethod
     def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
         """`name` is as `Model.find` takes it."""

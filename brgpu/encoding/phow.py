@@ -54,8 +54,6 @@ class _Phow(Encoder):
 class BagOfWords(_Phow):
     """`bow`: 4,000 words in 8 regions. `bow300`: 300 words over the whole image."""
 
-    duplicate_cosine = 0.9
-
     @classmethod
     def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
         words, regions = (300, 1) if name == "bow300" else (4000, 8)
@@ -74,8 +72,6 @@ class BagOfWords(_Phow):
 
 class FisherVectors(_Phow):
     """`fisher`: 256 Gaussians on 80 principal components, in 8 regions."""
-
-    duplicate_cosine = 0.6
 
     @classmethod
     def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:

@@ -71,7 +71,6 @@ class PiCoDes(Encoder):
     """`picodes`: 2,048 bits, stored and searched as bits."""
 
     binary = True
-    duplicate_cosine = 0.75
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         super().__init__(bundle, device)

@@ -12,8 +12,9 @@ from torch import Tensor
 from brgpu.datasets.dataset import Dataset
 from brgpu.encoding.encoder import Encoder
 from brgpu.metrics.precision import average_precision, precision_at
-from brgpu.retrieval import building, store
 from brgpu.retrieval.index import Index
+from brgpu.retrieval.ingest import building
+from brgpu.retrieval.store import folder as store
 
 
 def class_signs(data: Dataset, classes: Sequence[str]) -> Tensor:

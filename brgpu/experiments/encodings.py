@@ -19,11 +19,11 @@ from brgpu.experiments.vectors import encode_files, fitted_encoder
 from brgpu.features.batches import extract_stream
 from brgpu.kernels.inner import inner, symmetric
 from brgpu.kernels.pq_scan import pq_scan
-from brgpu.retrieval.cascade import Cascade
 from brgpu.retrieval.index import Index
-from brgpu.retrieval.quantisers import Quantisers
-from brgpu.retrieval.store import Store
-from brgpu.retrieval.vectors import scan_codes
+from brgpu.retrieval.search.cascade import Cascade
+from brgpu.retrieval.search.quantisers import Quantisers
+from brgpu.retrieval.store.folder import Store
+from brgpu.retrieval.store.vectors import scan_codes
 from brgpu.svm.dual import Margins, solve_dual
 
 _COSTS = (1.0, 3.0, 10.0, 30.0)

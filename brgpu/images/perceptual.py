@@ -35,6 +35,7 @@ _MOST_FLIPS = 44
 _ALIGNED_FLIPS = 24  # if neither is trimmed
 _MARKED_FLIPS = 14  # if one has a caption or a watermark
 _ROUNDING = 0.5  # grey levels: the most that rounding adds to the median difference between cells
+_NOISE = 3  # grey levels by which a cell differs between the frames of a still view
 _SORTS = 64
 _NEIGHBOURS = 3  # that each hash is compared with after each sort
 # The frames of a fixed camera are all candidates for each other, so `copy_groups` gives up on a
@@ -74,6 +75,12 @@ def perceptual_hash(image: Image.Image) -> bytes:
 
 def _parse(hashes: Sequence[bytes]) -> NDArray[np.void]:
     return np.frombuffer(b"".join(hashes), _HASH).reshape(len(hashes))
+
+
+def unchanged_share(a: bytes, b: bytes) -> float:
+    """The share of two pictures' area, from 0 to 1, in which they are equally bright."""
+    before, after = _parse([a, b])["cells"].astype(np.int16)
+    return float((np.abs(after - before) <= _NOISE).mean())
 
 
 def _flips(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.uint8]:

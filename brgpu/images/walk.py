@@ -31,6 +31,7 @@ __all__ = [
 #: A folder that holds a file of this name is passed over. Exported copies get one.
 IGNORE_MARK = ".brgpu-ignore"
 _63_BITS = 2**63 - 1  # SQLite holds no more, and some drives date files to 1601
+_FAT_TICK_NS = 10_000_000
 _SPREAD = 0x9E3779B97F4A7C15  # an odd multiplier, which sends neighbouring inodes far apart
 
 
@@ -53,7 +54,9 @@ class File(NamedTuple):
 
 def _as_file(path: str, info: os.stat_result) -> File:
     # The device number is left out, since it changes whenever a drive is mounted anew.
-    node = (info.st_ino * _SPREAD + info.st_ctime_ns) & _63_BITS
+    # So do the inodes of FAT, exFAT and some network drives, which are known by their coarse times.
+    inode = info.st_ino if info.st_ctime_ns % _FAT_TICK_NS else 0
+    node = (inode * _SPREAD + info.st_ctime_ns) & _63_BITS
     return File(path, info.st_size, info.st_mtime_ns & _63_BITS, node)
 
 

@@ -1,8 +1,10 @@
 """Search results."""
 
 import os
-from dataclasses import dataclass, field
-from typing import Any, SupportsIndex, overload
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, SupportsIndex, overload
 
 from PIL.Image import Image
 
@@ -10,29 +12,58 @@ from brgpu.errors import BrgpuError
 from brgpu.pictures.save import save_picture
 from brgpu.pictures.sheet import contact_sheet
 from brgpu.retrieval import export
+from brgpu.retrieval.store.checks import locate
+from brgpu.retrieval.store.records import Record
 from brgpu.storage.atomic import PathLike
 
 _SHOWN = 50  # tiles in a notebook
 
 
+class Origin(NamedTuple):
+    """The folder of the index that a hit came from, and what that said of the hit's file."""
+
+    folder: Path
+    record: Record
+
+
 @dataclass(frozen=True)
 class Hit:
-    """An item that was found. It can be used wherever an image or its path can."""
+    """An item that was found. It can be used wherever an image or its path can.
+
+    A hit keeps meaning its picture. If the file is renamed and indexed again, `os.fspath(hit)`
+    gives the new path, and if the old path shows something else, it raises `BrgpuError`.
+
+    Attributes:
+        id: The item's number in its index. It never changes, and is never used again.
+        path: Its file when it was found or, in an index of vectors, its name if it has one.
+        score: Higher is better.
+        time: In a video, the second at which the scored frame is shown.
+        span: In a video, the seconds at which its run of matching frames starts and ends or, if
+            it came from no search, at which its shot does.
+        inliers: After `Index.find_instance`, the number of matches that fit one homography.
+        key: Names what it shows, for `Index.find`. Copies share it, in every index, and editing a
+            file's tags, rating or dates leaves it as it is.
+    """
 
     id: int
-    path: str | None  #: the file or, in an index of vectors, the name if it has one
+    path: str | None
     score: float
-    time: float | None = None  #: in a video, the seconds at which the scored frame is shown
-    span: tuple[float, float] | None = None  #: the start and end of its shot
-    inliers: int | None = None  #: after `Index.find_instance`, the matches that fit one homography
-    index_id: str = field(default="", repr=False)
-    #: Names its content, for `Index.find`. Unlike the id, it outlives a prune or a rebuild.
+    time: float | None = None
+    span: tuple[float, float] | None = None
+    inliers: int | None = None
     key: str = field(default="", repr=False)
+    origin: Origin | None = field(default=None, repr=False, compare=False)
+    is_run: bool = field(default=False, repr=False, compare=False)  #: whether `span` is a run
 
     def __fspath__(self) -> str:
         if self.path is None:
             raise BrgpuError(f"Item {self.id} is a bare vector: it has no file.")
-        return self.path
+        return locate(self.origin.record, self.origin.folder) if self.origin else self.path
+
+    @property
+    def content(self) -> str:
+        """The part of `key` that all frames of a video share."""
+        return self.origin.record.key.hex() if self.origin and self.origin.record.key else self.key
 
     @property
     def caption(self) -> str:
@@ -79,7 +110,13 @@ class Hits(list[Hit]):
         elif kind == "copies":
             export.copy_files(self, target)
         else:
-            export.write_table(self.records(), target)
+            export.write_table(Hits(map(_at_current_path, self)).records(), target)
 
     def _repr_jpeg_(self) -> bytes | None:
         return self[:_SHOWN].sheet()._repr_jpeg_() if any(hit.path for hit in self) else None
+
+
+def _at_current_path(hit: Hit) -> Hit:
+    with suppress(BrgpuError):
+        return replace(hit, path=os.fspath(hit))
+    return hit

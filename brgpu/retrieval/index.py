@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, wraps
+from numbers import Number, Real
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -15,30 +16,54 @@ from torch import Tensor
 from brgpu.devices import Device, choose_device
 from brgpu.encoding.encoder import Encoder
 from brgpu.encoding.registry import load_encoder
-from brgpu.errors import BrgpuError
+from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.team import Team, gathered
 from brgpu.images.load import as_list, expand, is_path
-from brgpu.retrieval import building, catalogue, learning, store
-from brgpu.retrieval.concept import Concept, same_vectors
-from brgpu.retrieval.examples import check_text, example_vectors, item_id
+from brgpu.retrieval.concept import Concept, Evidence
 from brgpu.retrieval.hits import Hit, Hits
-from brgpu.retrieval.ingest import Report
-from brgpu.retrieval.instance import ENOUGH_INLIERS, Verifier
+from brgpu.retrieval.ingest import building
+from brgpu.retrieval.ingest.files import Report
+from brgpu.retrieval.learn import learning
+from brgpu.retrieval.learn.examples import Examples, check_text, is_like_a_path
+from brgpu.retrieval.learn.senses import Sense, find_senses
 from brgpu.retrieval.matrices import as_matrix, float_blocks
-from brgpu.retrieval.ranking import rank
-from brgpu.retrieval.senses import Sense, find_senses
-from brgpu.retrieval.snapshot import Snapshot
+from brgpu.retrieval.search.filters import as_id
+from brgpu.retrieval.search.instance import ENOUGH_INLIERS, Verifier
+from brgpu.retrieval.search.ranking import LeftOut, Scorer, rank
+from brgpu.retrieval.search.runs import Runs
+from brgpu.retrieval.search.snapshot import Snapshot
+from brgpu.retrieval.store import catalogue
+from brgpu.retrieval.store import folder as store
 from brgpu.storage.atomic import PathLike
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_BARE_DUPLICATES = 0.98  # the cosine at which an index of bare vectors folds
+
+def _check_count(name: str, value: object) -> int:
+    if (count := as_id(value)) is None or count < 1:
+        raise BrgpuError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return count
 
 
-def _unhurried(
-    method: Callable[Concatenate["Index", P], T],
-) -> Callable[Concatenate["Index", P], T]:
+def _is_weights(query: object) -> bool:
+    """Whether a query is given as numbers, and not as pictures."""
+    if isinstance(query, Tensor | np.ndarray):
+        return query.ndim < 3
+    return isinstance(query, list | tuple) and all(isinstance(value, Number) for value in query)
+
+
+def _as_keys(given: Iterable[str | Hit]) -> list[str]:
+    keys = [key.key if isinstance(key, Hit) else key for key in as_list(given)]
+    for key in keys:
+        if not isinstance(key, str) or is_like_a_path(key):
+            raise BrgpuError(
+                f"{key!r} is no Hit.key. To get the items under a path, search with folder=."
+            )
+    return keys
+
+
+def _retrying(method: Callable[Concatenate["Index", P], T]) -> Callable[Concatenate["Index", P], T]:
     """Begin again if the call fails because a prune or new codes took its files away meanwhile."""
 
     @wraps(method)
@@ -92,15 +117,16 @@ class Index:
 
         `encoder` is siglip (the default), dinov2, bow, bow300, fisher, picodes, a model id or
         folder, another index's `encoder`, or a file that one was saved to.
-        With `prune`, the items of files that are gone are deleted, and the others get new ids.
+        With `prune`, the items of files that are gone are deleted; a folder that has vanished
+        can be named for that. No other item's id changes.
         With `distributed`, every process that `torchrun` started makes this call, and helps.
         """
         path = Path(os.path.abspath(out))
         with gathered(distributed, device) as team:
             if not team.leads:
-                building.help_leader(team)
+                building.help_leader(path, team)
                 return cls(path, team.device)
-            roots = building.find_roots(folders)
+            roots = building.find_roots(folders, path, prune=prune)
             if store.exists(path):
                 index = cls(path, team.device)
                 building.check_same_encoder(index.encoder, encoder, index.encoder_identity)
@@ -131,7 +157,7 @@ class Index:
         """Add folders or files or, to an index of vectors, an (n, D) batch."""
         more = more if isinstance(more, Tensor | np.ndarray) else as_list(more)
         if isinstance(more, list) and all(map(is_path, more)):
-            roots, alone = building.find_roots(more), Team(self.device)
+            roots, alone = building.find_roots(more, self.path), Team(self.device)
             self.report = building.add_files(self.path, self.encoder, roots, alone, False)
         elif self.encoder:
             raise BrgpuError(
@@ -190,7 +216,7 @@ class Index:
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, {len(self)} items, {self.encoder_identity})"
 
-    @_unhurried
+    @_retrying
     def info(self) -> dict[str, Any]:
         """What it holds. Every byte is read and checked for damage."""
         _ = self.encoder  # loading it checks it
@@ -200,23 +226,46 @@ class Index:
         """Every item, by id, as hits with a score of 0."""
         snapshot = self.snapshot()
         for rows in snapshot.cascade.visible().split(1024):
-            yield from snapshot.hits(rows, torch.zeros(len(rows)))
+            yield from snapshot.items.hits(rows)
 
     def sample(self, count: int) -> Hits:
         """About `count` items, drawn evenly: background for `Detector.train`, for one."""
-        rows = (snapshot := self.snapshot()).sample(count)
-        return Hits(snapshot.hits(rows, torch.zeros(len(rows))))
+        snapshot = self.snapshot()
+        rows = snapshot.sample(_check_count("count", count) if count != 0 else 0)
+        return Hits(snapshot.items.hits(rows))
 
-    def find(self, keys: Iterable[str], *, hidden: bool = False, copies: bool = False) -> Hits:
-        """An item for each `Hit.key` that has one; if asked, a `hidden` one, or all `copies`."""
-        return Hits(self.snapshot().find(keys, hidden, copies))
+    @_retrying
+    def find(
+        self, keys: Iterable[str | Hit], *, hidden: bool = False, copies: bool = False
+    ) -> Hits:
+        """The items that some keys name, in order. A key that names none is passed over.
 
-    @_unhurried
+        Args:
+            keys: Values of `Hit.key`, from this or any earlier release; or hits.
+            hidden: Also give items whose files are gone or have changed.
+            copies: Give every file that shows a picture, and not only the first.
+        """
+        found = self.snapshot().items.find(_as_keys(keys), hidden=hidden, copies=copies)
+        return Hits(hit for _, hit in found)
+
+    @_retrying
+    def edited(self, keys: Iterable[str | Hit]) -> dict[str, Hit]:
+        """What became of pictures whose pixels were edited, and so have a new key and id.
+
+        Args:
+            keys: As for `find`.
+
+        Returns:
+            For each key that `find` passes over, the item that its file holds now, if any.
+        """
+        return self.snapshot().items.edited(_as_keys(keys))
+
+    @_retrying
     def vectors(self, examples: Any) -> Tensor:
         """(n, D) float32 vectors of item ids, or of any other examples."""
-        return example_vectors(examples, self.snapshot(), self.encoder)
+        return Examples(examples, self.snapshot()).vectors(self.encoder)
 
-    @_unhurried
+    @_retrying
     def _fit(
         self, concept: Concept, pool: "Index | PathLike | None", solver: str = "dual"
     ) -> Concept:
@@ -228,9 +277,20 @@ class Index:
             other if other.device == self.device else Index(other.path, self.device)
         ).snapshot()
         own = snapshot.store.meta["id"] == self._meta["id"]
-        return learning.fit(
-            concept, snapshot.pool(own=own), snapshot.probe if own else None, solver
-        )
+        probe = snapshot.probe if own else None
+        searched = None if own or not len(self) else self.snapshot().probe
+        negatives = snapshot.pool(learning.pool_size(snapshot.store.vectors.dim, own))
+        return learning.fit(concept, negatives, probe, solver, searched=searched)
+
+    @_retrying
+    def _evidence(self, right: Any, wrong: Any, concept: Concept | None) -> list[Evidence]:
+        """Right and wrong examples, to start a concept with or to add to one."""
+        snapshot = self.snapshot()
+        examples = [Examples(given, snapshot) for given in (right, wrong)]
+        held = len(concept.positives) + len(concept.negatives) if concept else 0
+        learning.check_example_count(held + sum(map(len, examples)), snapshot.store.vectors.dim)
+        runs = Runs(snapshot, concept.weights.to(self.device)) if concept else None
+        return [own.evidence(self.encoder, runs) for own in examples]
 
     def learn(
         self,
@@ -252,8 +312,8 @@ class Index:
             solver: "dual", or the paper's "sgd".
         """
         check_text(text)
-        right, wrong = self.vectors(positives), self.vectors(negatives)
-        prior = right[:0]
+        right, wrong = self._evidence(positives, negatives, None)
+        prior = right.vectors[:0]
         if (text or web) and self.encoder is None:
             raise BrgpuError(
                 "An index of bare vectors cannot read words; give item ids or vectors."
@@ -261,12 +321,12 @@ class Index:
         if text and self.encoder and (self.encoder.reads_text or not web):
             prior = self.encoder.encode_text(text)[None]
         if web and self.encoder:
-            from brgpu.retrieval.web.fetch import web_vectors
-            from brgpu.retrieval.web.sources import web_source
+            from brgpu.retrieval.learn.web.fetch import web_vectors
+            from brgpu.retrieval.learn.web.sources import web_source
 
             if not text:
                 raise BrgpuError("A web search needs words to search for.")
-            right = torch.cat([right, web_vectors(web_source(web), text, self.encoder)])
+            right = right.join(Evidence.of(web_vectors(web_source(web), text, self.encoder)))
         blank = Concept.blank(self.encoder_identity, text, prior)
         return self._fit(blank.marked(right, wrong), pool, solver)
 
@@ -278,29 +338,43 @@ class Index:
         *,
         pool: "Index | PathLike | None" = None,
     ) -> Concept:
-        """Relevance feedback: learn again with these marks too. The last mark on a picture wins."""
-        self._check(concept.encoder, "The concept")
-        return self._fit(
-            concept.marked(self.vectors(right), self.vectors(wrong), on_hits=True), pool
-        )
+        """Relevance feedback: learn again with these marks too.
 
-    def _weights(self, query: Any) -> tuple[Tensor, float]:
-        if isinstance(query, str):
-            query = self.learn(query)
+        The last mark on a picture wins, and a mark on a video hit covers its whole span.
+
+        Args:
+            right, wrong: Hits, item ids, or any other examples that `learn` takes.
+            pool: As for `learn`. A concept does not hold its pool, so give it again.
+        """
+        if not isinstance(concept, Concept):
+            raise BrgpuError(f"Only a concept can be refined, not a {type(concept).__name__}.")
+        self._check(concept.encoder, "The concept")
+        return self._fit(concept.marked(*self._evidence(right, wrong, concept), on_hits=True), pool)
+
+    def _concept(self, query: Any) -> Concept:
+        """A concept as it is, or one learned from words or from pictures."""
         if isinstance(query, Concept):
             self._check(query.encoder, "The concept")
-            return query.weights.to(self.device), query.bias
-        if not isinstance(query, Tensor | np.ndarray | list) or np.shape(query) != (
-            self._meta["dim"],
-        ):
-            raise BrgpuError(
-                f"A query is a concept, a text or a weight vector of shape ({self._meta['dim']},)."
-            )
-        return next(float_blocks(as_matrix([query] if isinstance(query, list) else query[None])))[
-            0
-        ].to(self.device), 0.0
+            return query
+        if query is None or _is_weights(query):
+            raise BrgpuError("A query here is a concept, words, or one or more pictures.")
+        return self.learn(query) if isinstance(query, str) else self.learn(positives=query)
 
-    @_unhurried
+    def _scorer(self, query: Any) -> Scorer:
+        if not _is_weights(query):
+            concept = self._concept(query)
+            wrong = LeftOut(concept.negatives, concept.negative_places)
+            return Scorer(concept.weights.to(self.device), concept.bias, wrong)
+        if tuple(np.shape(query)) != (self._meta["dim"],):
+            raise BrgpuError(
+                "A query is a concept, words, pictures, or a weight vector of shape "
+                f"({self._meta['dim']},)."
+            )
+        matrix = as_matrix(query[None] if isinstance(query, Tensor) else [query])
+        weights = next(float_blocks(matrix)).to(self.device)
+        return Scorer(weights[0], 0.0, LeftOut(weights[:0]))
+
+    @_retrying
     def search(
         self,
         query: Any,
@@ -314,38 +388,44 @@ class Index:
         fold: bool | float = False,
         after: Hit | None = None,
     ) -> Hits:
-        """The best k items for a concept, a text or a (D,) weight vector. Ties go to the lower id.
+        """The best k items, best first. Ties go to the lower id.
+
+        A run of matching frames in a video is one hit. What a concept holds as wrong is left out.
 
         Args:
+            query: A concept; words; images, `Crop`s, hits or `Path`s to search by; or (D,) weights.
             exact: Score every item, without the cascade.
             folder, media, colour, within: Only items in any of these folders; of this kind, photo
                 or video; with all of these colours; among these hits or ids.
-            fold: Leave out near-duplicates of better hits; a number is the cosine that counts.
+            fold: True leaves out the resized, recompressed or lightly edited copies of better
+                hits. A number leaves out the hits whose vectors have that cosine to a better one's.
             after: The last hit of the page before.
         """
-        if k < 1:
-            raise BrgpuError(f"k must be at least 1, not {k}.")
-        weights, bias = self._weights(query)
-        snapshot, rows = self.snapshot(), None
-        if within is not None:
-            ids = [i if isinstance(i, Hit) else item_id(i, snapshot) for i in as_list(within)]
-            rows = snapshot.rows_of(ids)
-        usual = self.encoder.duplicate_cosine if fold is True and self.encoder else _BARE_DUPLICATES
-        cosine = usual if fold is True else float(fold) or None
-        among = snapshot.filtered(folder, media, colour, rows)
-        return rank(snapshot, weights, bias, k, among=among, exact=exact, fold=cosine, after=after)
+        k = _check_count("k", k)
+        if not isinstance(after, Hit | None):
+            raise BrgpuError(f"after= takes the last hit of the page before, not {after!r}.")
+        if not isinstance(fold, Real):
+            raise BrgpuError(f"fold= takes True, False or a cosine, not {fold!r}.")
+        scorer = query if isinstance(query, Scorer) else self._scorer(query)
+        snapshot = self.snapshot()
+        among = snapshot.filters.rows(folder, media, colour, within)
+        return rank(snapshot, scorer, k, among=among, exact=exact, fold=fold, after=after)
 
     def suggest(self, concept: Concept | str, k: int = 10, **filters: Any) -> Hits:
-        """The unmarked items whose marks would teach the concept most."""
-        concept = self.learn(concept) if isinstance(concept, str) else concept
+        """The k unmarked items whose marks would teach the concept most.
+
+        Args:
+            filters: Any options of `search`.
+        """
+        k = _check_count("k", k)
+        concept = self._concept(concept)
         known = torch.cat([concept.positives, concept.negatives]).to(self.device)
-        hits = self.search(concept, len(known) + learning.CANDIDATES * k, **filters)
-        x = self.vectors(hits)
-        fresh = (~same_vectors(x, known)).nonzero()[:, 0]
+        marked = LeftOut(known, [*concept.positive_places, *concept.negative_places])
+        scorer = replace(self._scorer(concept), left_out=marked)
+        hits = self.search(scorer, learning.CANDIDATES * k, **filters)
         scores = torch.tensor([hit.score for hit in hits], device=self.device)
-        return Hits(
-            hits[i] for i in fresh[learning.informative(x[fresh], scores[fresh], known, k)].tolist()
-        )
+        vectors = self.snapshot().vectors([hit.id for hit in hits])
+        return Hits(hits[i] for i in learning.informative(vectors, scores, known, k).tolist())
 
     def senses(
         self,
@@ -357,9 +437,9 @@ class Index:
         **filters: Any,
     ) -> list[Sense]:
         """A query's meanings, commonest first: clusters of its examples or its best hits."""
-        concept = self.learn(query) if isinstance(query, str) else query
-        if count is not None and count < 1:
-            raise BrgpuError(f"The number of senses must be at least 1, not {count}.")
+        concept = self._concept(query)
+        if count is not None:
+            _check_count("The number of senses", count)
         x = concept.positives.to(self.device)
         if len(x) < 20:
             x = self.vectors(self.search(concept, max(12, min(100, len(self) // 20)), **filters))
@@ -371,12 +451,8 @@ class Index:
             right, *wrong = (
                 x[g[: (len(g) + 1) // 2]] for g in [rows, *(g for g in groups if g is not rows)]
             )
-            sense = self._fit(
-                replace(concept, positives=x[:0], by_mark=concept.by_mark[:0]).marked(
-                    right, torch.cat([x[:0], *wrong])
-                ),
-                pool,
-            )
+            marked = concept.without_positives().marked(right, torch.cat([x[:0], *wrong]))
+            sense = self._fit(marked, pool)
             found.append(Sense(sense, self.search(sense, k, **filters)))
         return found
 
@@ -388,8 +464,16 @@ class Index:
         Hits whose `inliers` reach 15 come first, by that number; the others keep their order.
         """
         examples = as_list(examples)
-        hits = self.search(self.learn(positives=examples), max(k, shortlist), **filters)
-        images = [self.snapshot().image_of(source) for source, _ in expand(examples)]
+        depth = max(_check_count("k", k), _check_count("shortlist", shortlist))
+        hits = self.search(self.learn(positives=examples), depth, **filters)
+        items = self.snapshot().items
+        images = [
+            source
+            if (item := as_id(source)) is None
+            else items.hits(items.rows([item]), dead=True)[0]
+            for source, _ in expand(examples)
+            if not isinstance(source, ImageError)
+        ]
         counts = Verifier(images, self.device).count(hits[:shortlist])
         hits[:shortlist] = [replace(hit, inliers=n) for hit, n in zip(hits, counts, strict=False)]
         return Hits(

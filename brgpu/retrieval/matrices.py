@@ -14,6 +14,8 @@ _LARGEST = 1e15  # so that squared lengths fit float32
 
 def as_matrix(vectors: Any) -> Any:
     """`vectors` as an (n, dim) tensor or array of real numbers, uncopied if it is one."""
+    if isinstance(vectors, Tensor) and vectors.layout != torch.strided:
+        raise BrgpuError("Vectors cannot be given as a sparse tensor; call its to_dense() first.")
     try:
         matrix = vectors.detach() if isinstance(vectors, Tensor) else np.asarray(vectors)
     except (ValueError, TypeError) as error:

@@ -99,13 +99,13 @@ def test_the_printed_token_works_and_its_log_is_private(
 
 
 @pytest.mark.parametrize(
-    ("options", "chosen"), [(["--host", "0.0.0.0"], ""), (["--token", TOKEN], ""), ([], "short")]
+    ("options", "chosen"), [(["--host", "0.0.0.0"], ""), (["--token", "short"], ""), ([], "short")]
 )
 def test_unsafe_ways_to_start_are_refused(options, chosen, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("BRGPU_TOKEN", chosen)
     with pytest.raises(SystemExit, match="2"):
         main(["serve", str(tmp_path), *options])
-    assert "BRGPU_TOKEN" in capsys.readouterr().err
+    assert "token" in capsys.readouterr().err
 
 
 def test_notes_previews_and_exports_are_private(connect, collection, scenes, monkeypatch):

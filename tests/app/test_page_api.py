@@ -18,7 +18,7 @@ import brgpu
 from brgpu.app.cli import main
 from brgpu.app.page import guard
 from tests.app.conftest import begin, client_of
-from tests.helpers import ROOT
+from tests.helpers import ROOT, add_comment, write_fixed_camera
 
 
 def ranking(response):
@@ -36,9 +36,8 @@ def test_marks_give_the_apis_ranking_and_survive(connect, collection, scenes):
     good, bad = hits[9], hits[1]
     client.post(f"{path}/marks", json={bad.key: "right", good.key: "right"})
     before = ranking(client.get(f"{path}/hits"))
-    expected = [
-        h.id for h in collection.search(collection.refine(concept, good, bad), 60) if h.id != bad.id
-    ]
+    expected = [h.id for h in collection.search(collection.refine(concept, good, bad), 60)]
+    assert bad.id not in expected
     assert ranking(client.post(f"{path}/marks", json={bad.key: "wrong"})) == expected
     client = connect()  # a restart
     assert ranking(client.get(f"{path}/hits")) == expected
@@ -55,7 +54,7 @@ def test_marks_follow_content_through_a_move_and_a_prune(connect, collection, sc
     brgpu.Index.build(tmp_path / "photos", collection.path, prune=True)
     for view in ("marked", "boxed"):
         (row,) = client.get(f"{path}/hits?view={view}").json()["hits"]
-        assert (row["path"], row["id"], row["boxes"]) == (str(moved), 19, [[0, 2, 30, 40]])
+        assert (row["path"], row["id"], row["boxes"]) == (str(moved), 20, [[0, 2, 30, 40]])
 
 
 def test_every_item_has_a_picture_and_only_a_video_is_sent_whole(connect, collection):
@@ -96,7 +95,7 @@ def test_bad_requests_say_why(connect, collection, scenes, monkeypatch):
         (client.post(f"{path}/uploads", content=iter([bytes(600)] * 9)), 413, "limit"),
         (client.get(f"{words}/hits"), 400, "cannot read words"),
         (client.get("concepts/99/hits"), 404, "no concept 99"),
-        (client.post("concepts/99/marks", json={key: "right"}), 404, "no such concept"),
+        (client.post("concepts/99/marks", json={key: "right"}), 404, "no concept 99"),
         (client.post(f"{path}/marks", json={"0" * 32: "right"}), 404, "no such item"),
         (client.post(f"{path}/marks", json={key: "maybe"}), 422, "right"),
         (client.put(f"{path}/boxes/{key}", json={"boxes": [[9, 9, 1, 1]]}), 400, "inverted"),
@@ -220,3 +219,58 @@ def test_an_index_gives_background_and_a_shortlist_to_the_commands(
     with pytest.raises(SystemExit, match="0"):
         main([*map(str, command), "--set", "words=16", "--set", "rounds=1"])
     assert brgpu.Detector.load(tmp_path / "again").classes == found.classes
+
+
+def test_work_outlives_a_rating_and_needs_a_look_after_an_edit(connect, collection, scenes):
+    def view(name):
+        rows = client.get(f"{path}/hits?view={name}").json()["hits"]
+        return {row["path"]: (row["mark"], row.get("boxes"), row["changed"]) for row in rows}
+
+    def exported():
+        archive = zipfile.ZipFile(io.BytesIO(client.get(f"{path}/export/voc").content))
+        return {Path(name).stem for name in archive.namelist() if name.endswith(".xml")}
+
+    client, box = connect(), [[5, 2, 30, 40]]
+    path = begin(client, scenes.images[0])
+    rated, edited, deleted = [*collection.items()][10:13]
+    for hit in (rated, edited, deleted):
+        client.put(f"{path}/boxes/{hit.key}", json={"boxes": box})
+    add_comment(rated.path)
+    Image.open(edited.path).rotate(5).save(edited.path)
+    os.remove(deleted.path)
+    brgpu.Index.build(Path(rated.path).parent, collection.path, prune=True)
+    expected = {rated.path: ("right", box, False), edited.path: ("right", box, True)}
+    assert view("marked") == view("boxed") == expected
+    assert (list(view("found")), exported()) == ([edited.path], {Path(rated).stem})
+    counts = client.get(path).json()
+    assert [counts[name] for name in ("right", "drawn", "to_check", "changed")] == [2, 1, 1, 1]
+    key = collection.edited(edited.key)[edited.key].key
+    client.put(f"{path}/boxes/{key}", json=client.get(f"{path}/boxes/{key}").json())
+    assert (view("found"), view("boxed")[edited.path]) == ({}, ("right", box, False))
+    assert exported() == {Path(rated).stem, Path(edited.path).stem}
+    client.put(f"{path}/boxes/{key}", json={"boxes": None})
+    client.post(f"{path}/marks", json={key: None})
+    assert list(view("marked")) == list(view("boxed")) == [rated.path]
+
+
+def test_a_mark_covers_the_span_that_was_shown(connect, collection, tmp_path):
+    def times(view):
+        rows = client.get(f"{path}/hits?view={view}&media=video&folder=camera").json()["hits"]
+        return {row["time"]: row for row in rows}
+
+    (folder := tmp_path / "camera").mkdir()
+    write_fixed_camera(folder / "camera.mp4", [(10, 16), (30, 38)], 44)
+    collection.add(folder)
+    client = connect()
+    path = f"concepts/{client.post('concepts', json={}).json()['id']}"
+    frame = next(hit for hit in collection.items() if "camera" in hit.path and hit.time > 12)
+    client.post(f"{path}/examples", json={"key": frame.key})
+    first, second = sorted(times("best").values(), key=lambda row: row["time"])
+    client.post(f"{path}/marks", json={second["key"]: "wrong"})
+    client = connect()  # a restart
+    (tmp_path / "concept").write_bytes(client.get(f"{path}/export/concept").content)
+    concept = brgpu.Concept.load(tmp_path / "concept")
+    assert [place[2:] for place in concept.negative_places] == [(second["start"], second["end"])]
+    assert collection.search(concept, within=[first["id"]])
+    for view in ("best", "suggested"):
+        assert not [time for time in times(view) if second["start"] <= time < second["end"]]

@@ -18,10 +18,12 @@ os.environ |= {"NUMBA_THREADING_LAYER": "workqueue", "OMP_NUM_THREADS": "1"}  # 
 import torch
 
 import brgpu
-from brgpu.retrieval import ingest, quantisers, shards, store
+from brgpu.retrieval.ingest import codes, update
+from brgpu.retrieval.store import folder as store
+from brgpu.retrieval.store import shards
 
-ingest._COMMIT_EVERY, shards.SHARD_BYTES = 0.005, 20_000
-quantisers.CASCADE_ITEMS = quantisers.CASCADE_BYTES = 20
+update._COMMIT_EVERY, shards.SHARD_BYTES = 0.005, 20_000
+codes.CASCADE_ITEMS = codes.CASCADE_BYTES = 20
 folder, encoder, work, count = *map(Path, sys.argv[1:4]), int(sys.argv[4])
 query = torch.linspace(-1, 1, 300)
 

@@ -12,7 +12,9 @@ import torch
 from PIL import Image
 
 import brgpu
-from brgpu.retrieval import ingest, shards, store
+from brgpu.retrieval.ingest import update
+from brgpu.retrieval.store import folder as store
+from brgpu.retrieval.store import shards
 from tests.helpers import write_video
 
 
@@ -41,7 +43,7 @@ def test_bad_files_are_listed_and_their_batch_mates_keep_their_vectors(build, ph
 
 def test_only_new_content_is_encoded(build, photos, scenes):
     first = {Path(hit).name: hit.id for hit in build().search(torch.ones(300))}
-    assert vars(build().report) == vars(ingest.Report())
+    assert vars(build().report) == vars(brgpu.Report())
     shutil.copy(photos / "a.jpg", photos / "twin.jpg")
     (photos / "b.jpg").rename(photos / "moved.jpg")
     (photos / "c.jpg").unlink()
@@ -123,7 +125,7 @@ def test_an_interrupted_run_keeps_its_last_commit_and_resumes(build, tmp_path, m
         commits.append(commit(writer))
 
     with monkeypatch.context() as patch:
-        patch.setattr(ingest, "_COMMIT_EVERY", 0)
+        patch.setattr(update, "_COMMIT_EVERY", 0)
         patch.setattr(store.Writer, "commit", failing)
         with pytest.raises(OSError, match="No space"):
             build()

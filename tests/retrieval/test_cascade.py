@@ -3,12 +3,15 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import brgpu
 from benchmarks.inputs import embeddings
-from brgpu.retrieval import faiss_scan, quantisers
-from brgpu.retrieval.quantisers import byte_tables
-from brgpu.retrieval.vectors import Vectors, scan_codes
+from brgpu.retrieval.ingest import codes as coding
+from brgpu.retrieval.search import faiss_scan, quantisers
+from brgpu.retrieval.search.quantisers import byte_tables
+from brgpu.retrieval.store import folder as store
+from brgpu.retrieval.store.vectors import Vectors, scan_codes
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +33,10 @@ def rows_read(monkeypatch):
     return counts
 
 
-def recall(index, x, queries, **options):
-    found = [[hit.id for hit in index.search(w, 100, **options)] for w in queries]
+def recall(index, x, queries, k=100):
+    found = [[hit.id for hit in index.search(w, k)] for w in queries]
     return np.mean(
-        [
-            np.isin((x @ w.cpu()).topk(100).indices, ids)
-            for w, ids in zip(queries, found, strict=True)
-        ]
+        [np.isin((x @ w.cpu()).topk(k).indices, ids) for w, ids in zip(queries, found, strict=True)]
     )
 
 
@@ -100,8 +100,8 @@ def test_faiss_agrees_with_our_kernel(path, kind, device):
 
 
 def test_codes_come_when_they_pay_and_are_retrained_as_the_index_grows(x, tmp_path, monkeypatch):
-    monkeypatch.setattr(quantisers, "CASCADE_ITEMS", 2000)
-    monkeypatch.setattr(quantisers, "CASCADE_BYTES", 0)
+    monkeypatch.setattr(coding, "CASCADE_ITEMS", 2000)
+    monkeypatch.setattr(coding, "CASCADE_BYTES", 0)
     index, trained = brgpu.Index.from_vectors(x[:50], tmp_path), []
     for batch in x[50:20_050].split(4000):
         trained.append(index.snapshot().store.trained_on)
@@ -124,3 +124,47 @@ def test_wide_vectors_are_re_ranked_on_pq_codes(tmp_path, device, rows_read):
         rows, _ = index.snapshot().cascade.search(weights.to(device), 10, watched=20)
         assert rows.tolist() == (x @ weights).topk(10).indices.tolist()
     assert sum(rows_read) < 5 * 200
+
+
+def drifted(kind, count):
+    """30,000 vectors of one subject, and `count` that are unlike them."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape):
+        return torch.randn(*shape, generator=generator)
+
+    subject = F.normalize(normal(384) + normal(30_000, 40) @ normal(40, 384) / 20, dim=1)
+    if kind == "longer":
+        return subject, 30 * F.normalize(subject[:count] + normal(count, 384) / 20, dim=1)
+    return subject, F.normalize(normal(384) + normal(count, 384), dim=1)
+
+
+@pytest.mark.parametrize("kind", ["other subjects", "longer"])
+@pytest.mark.parametrize("how", ["added", "added and refitted", "there from the start"])
+def test_items_that_the_codes_fit_badly_are_not_missed(kind, how, tmp_path, rows_read):
+    subject, others = drifted(kind, 3000 if "refitted" in how else 600)
+    x = torch.cat([subject, others])
+    index = brgpu.Index.from_vectors(x if "start" in how else subject, tmp_path, device="cpu")
+    index.compress()
+    if "added" in how:
+        index.add(others)
+    assert (index.snapshot().store.trained_on == len(subject)) == (how == "added")
+    assert recall(index, x, torch.cat([others[:10], others[:10] - others.mean(0)]), k=20) >= 0.99
+    assert recall(index, x, subject[:10] - subject.mean(0), k=20) >= 0.99
+    if how == "added":
+        assert sum(rows_read) < 0.5 * 30 * len(x)
+
+
+def test_codes_from_before_misfits_were_listed_miss_nothing(tmp_path):
+    subject, others = drifted("other subjects", 600)
+    index = brgpu.Index.from_vectors(subject, tmp_path, device="cpu")
+    index.compress()
+    index.add(others)
+    with store.writing(index.path) as writer:
+        listed = writer.catalogue.misfits()
+        del writer.meta["codes"]["error_limit"]
+        writer.catalogue.replace_misfits(0, listed[:0])
+        writer.commit()
+    assert recall(index, torch.cat([subject, others]), others[:10], k=20) >= 0.99
+    index.compress()
+    assert recall(index, torch.cat([subject, others]), others[:10], k=20) >= 0.99

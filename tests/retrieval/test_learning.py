@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import brgpu
-from brgpu.retrieval import learning
 from brgpu.retrieval.concept import Concept
+from brgpu.retrieval.learn import learning
 from brgpu.svm import linear
 from brgpu.svm.dual import Margins
 from tests.helpers import python
@@ -130,7 +130,7 @@ UNDER_A_CAP = """
 import resource, torch
 from dataclasses import replace
 from brgpu import BrgpuError, Concept
-from brgpu.retrieval import learning
+from brgpu.retrieval.learn import learning
 
 torch.set_num_threads(1)
 torch.manual_seed(0)

@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 import brgpu
+from brgpu.app.cli import main
 from brgpu.encoding.phow import BagOfWords
-from brgpu.retrieval import learning
+from brgpu.retrieval.learn import learning
 
 
 @pytest.fixture
@@ -133,7 +134,8 @@ def test_the_last_mark_wins(blobs):
         (2, 1),
         (3, 0),
     ]
-    assert blobs.search(bad, within=[16])[0].score < 0 < blobs.search(good, within=[16])[0].score
+    assert blobs.vectors(16) @ bad.weights + bad.bias < 0 < blobs.search(good, within=[16])[0].score
+    assert [len(blobs.search(c, within=[16])) for c in (good, bad, again)] == [1, 0, 1]
     torch.testing.assert_close(again.weights, good.weights)
 
 
@@ -239,3 +241,78 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
 def test_vectors_come_in_the_order_given(index, unseen):
     examples = [unseen.images[0], 3, torch.ones(300), unseen.images[1], 1]
     assert torch.equal(index.vectors(examples), torch.cat([index.vectors([e]) for e in examples]))
+
+
+def test_what_is_marked_wrong_is_left_out_everywhere(build, photos, tmp_path, capsys):
+    shutil.copy(photos / "b.jpg", photos / "b-copy.jpg")
+    index, saved = build(), tmp_path / "concept"
+    hits = {Path(hit).name: hit for hit in index.items()}
+    concept = index.learn(positives=hits["a.jpg"], negatives=photos / "c.jpg")
+    index.refine(concept, wrong=hits["b.jpg"]).save(saved)
+    left = ["a.jpg", "d.jpg", "e.jpg", "f.jpg"]
+    for other in (index, build(out=tmp_path / "other")):
+        assert sorted(Path(hit).name for hit in other.search(brgpu.Concept.load(saved))) == left
+    with pytest.raises(SystemExit, match="0"):
+        main(["search", str(index.path), "--concept", str(saved), "--json"])
+    assert sorted(Path(row["path"]).name for row in json.loads(capsys.readouterr().out)) == left
+    restored = index.refine(brgpu.Concept.load(saved), right=photos / "b.jpg")
+    assert len(index.search(restored)) == 6
+
+
+def test_folding_leaves_out_copies_and_only_copies(build, scenes, tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    for i, path in enumerate(scenes.images):
+        Image.open(path).save(folder / f"{i}.jpg")
+    for i in range(0, 12, 3):
+        image = Image.open(scenes.images[i])
+        image.reduce(2).save(folder / f"{i}.half.jpg")
+        image.save(folder / f"{i}.rough.webp", quality=40)
+        shutil.copy(folder / f"{i}.jpg", folder / f"{i}.same.jpg")
+    for number in (40, 41):  # a burst, of which the second shot is a little brighter
+        (exif := Image.Exif()).get_ifd(0x8769)[0x9003] = f"2020:01:01 10:00:{number}"
+        image.rotate(90).point(lambda v, n=number: v + n - 40).save(
+            folder / f"{number}.jpg", exif=exif
+        )
+    hits = build(folder).search(torch.ones(300), 999, fold=True)
+    assert sorted(int(Path(hit).name.split(".")[0]) for hit in hits) == list(range(42))
+
+
+def test_a_picture_is_a_query(index, scenes):
+    path = scenes.images[7]
+    hit = index.search(Path(path), 1)[0]
+    for query in (hit, [hit], Image.open(path), np.array(Image.open(path)), [Path(path)]):
+        assert index.search(query, 1)[0].path == path
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda index, w: index.search(w, None), "k must be a whole number"),
+        (lambda index, w: index.search(w, 2.5), "k must be a whole number"),
+        (lambda index, w: index.search(w, after="2000"), "last hit of the page before"),
+        (lambda index, w: index.search(w, fold="yes"), "fold= takes"),
+        (lambda index, w: index.search(w, folder=3), "folder= takes"),
+        (lambda index, w: index.search(w, colour=3), "Unknown colour"),
+        (lambda index, w: index.search(w, within=["a.jpg"]), "hits or ids"),
+        (lambda index, w: index.search(w.to_sparse()), "sparse"),
+        (lambda index, w: index.search(None), "A query"),
+        (lambda index, w: index.search(w[None]), r"shape \(300,\)"),
+        (lambda index, w: index.learn(positives=w[None].to_sparse()), "sparse"),
+        (lambda index, w: index.refine("cat", right=0), "Only a concept"),
+        (lambda index, w: index.suggest(w), "A query"),
+        (lambda index, w: index.sample("ten"), "whole number"),
+        (lambda index, w: index.find(["photos/a.jpg"]), "no Hit.key"),
+        (lambda index, w: index.find([Path("photos")]), "no Hit.key"),
+        (lambda index, w: brgpu.Index.build(3, index.path), "Give the paths"),
+        (lambda index, w: brgpu.Index.from_vectors(w[None].to_sparse(), "unused"), "sparse"),
+    ],
+)
+def test_misuse_is_one_line_that_names_the_cause(index, misuse, message):
+    with pytest.raises(brgpu.BrgpuError, match=message):
+        misuse(index, torch.ones(300))
+
+
+def test_too_many_examples_are_refused_before_any_is_read(index):
+    for examples in (torch.ones(1, 300).expand(10**9, -1), [Image.Image()] * 80_000):
+        with pytest.raises(brgpu.BrgpuError, match="over the limit"):
+            index.learn(positives=examples)

@@ -15,7 +15,7 @@ from PIL import Image
 
 import brgpu
 from brgpu.images import video
-from brgpu.retrieval import ingest, quantisers
+from brgpu.retrieval.ingest import codes, update
 from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache
 from tests.helpers import python, torchrun, write_video
@@ -60,10 +60,12 @@ def test_pruning_deletes_only_what_is_gone(build, archive, tmp_path):
     assert build(archive).info()["hidden"] == 2
     pruned = brgpu.Index.build(archive, index.path, prune=True, device="cpu")
     assert (pruned.report.pruned, index.info()["hidden"], index.info()["cascade"]) == (2, 0, True)
-    assert state(index) == state(build(archive, tmp_path / "afresh"))
+    ids = {(Path(hit.path).name, hit.time): hit.id for hit in before}
+    afresh = state(build(archive, tmp_path / "afresh"))
+    assert state(index) == [(ids[name, time], name, time, score) for _, name, time, score in afresh]
     stored = b"".join(path.read_bytes() for path in index.path.iterdir())
     assert b"10.jpg" not in stored
-    assert not (index.vectors(range(len(index))) @ kept[0] > 0.9999).any()
+    assert not (index.vectors(index.items()) @ kept[0] > 0.9999).any()
     # Hits, keys and concepts from before still mean the same pictures.
     alive = [hit for hit in before if Path(hit).exists() and "twin" not in hit.path]
     assert [h.path for h in index.find(hit.key for hit in before if "twin" not in hit.path)] == [
@@ -135,8 +137,8 @@ def test_a_vocabulary_from_few_photos_offers_its_refit(archive, tmp_path, caplog
 
 
 def test_codes_keep_up_as_a_collection_grows_and_drifts(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantisers, "CASCADE_ITEMS", 500)
-    monkeypatch.setattr(quantisers, "CASCADE_BYTES", 0)
+    monkeypatch.setattr(codes, "CASCADE_ITEMS", 500)
+    monkeypatch.setattr(codes, "CASCADE_BYTES", 0)
     x = torch.randn(9000, 32)
     x[:1000, 16:] = 0
     index = brgpu.Index.from_vectors(x[:50], tmp_path / "index", device="cpu")
@@ -164,11 +166,12 @@ def test_several_devices_share_a_search(tmp_path, device):
 DYING = """
 import os, sys
 import brgpu
-from brgpu.retrieval import ingest, reading
+from brgpu.retrieval.ingest import reading, update
 
-ingest._COMMIT_EVERY, load = 0, reading.Reader._load
+update._COMMIT_EVERY, load = 0, reading.Reader._load
 if os.environ["RANK"] == "1":
-    reading.Reader._load = lambda self, p: os._exit(1) if "/8" in str(p)[-8:] else load(self, p)
+    fatal = lambda task: task.order and "/8" in task.order.path[-8:]
+    reading.Reader._load = lambda self, task: os._exit(1) if fatal(task) else load(self, task)
 brgpu.Index.build(sys.argv[1], sys.argv[2], encoder=sys.argv[3], distributed=True)
 """
 
@@ -259,10 +262,10 @@ def test_a_move_that_was_interrupted_ends_the_same(build, photos, scenes, tmp_pa
     (moved / "c.jpg").unlink()
     shutil.copy(scenes.images[30], moved / "z.jpg")
     with monkeypatch.context() as patch:
-        patch.setattr(ingest, "_COMMIT_EVERY", 0)
-        add = ingest.Ingest._add
+        patch.setattr(update, "_COMMIT_EVERY", 0)
+        add = update.Update._add
         patch.setattr(
-            ingest.Ingest,
+            update.Update,
             "_add",
             lambda s, f, *a: 1 / 0 if "z" in Path(f.path).name else add(s, f, *a),
         )

@@ -29,6 +29,7 @@ def test_an_index_of_files_and_a_concept(folder, expected):
         brgpu.Index.open(folder / "photos.brgpu"),
         brgpu.Concept.load(folder / "one.concept"),
     )
+    assert len(concept.negatives) == 1 and expected["photos"].pop()[0] == 2  # it is left out
     hits = index.search(concept)
     assert [[h.id, Path(h).name, h.time] for h in hits] == [row[:3] for row in expected["photos"]]
     assert [h.score for h in hits] == pytest.approx(
@@ -71,7 +72,7 @@ def test_the_first_format_can_be_pruned(folder):
 def test_a_pruned_index_and_its_pages_notes(second):
     folder, expected = second
     desk = Desk(brgpu.Index.open(folder / "pruned.brgpu"), folder / "pruned.brgpu/page")
-    hits = desk.page(desk.notes.topic(1), "best", slice(0, 9))["hits"]
+    hits = desk.page(1, "best", slice(0, 9))["hits"]
     assert [[h["id"], h["path"], h["mark"], h.get("boxes")] for h in hits] == expected["page"]
 
 

@@ -27,7 +27,7 @@ from brgpu.errors import BrgpuError, MissingError
 from brgpu.features.colours import COLOURS
 from brgpu.images.load import image_size, load_image, longest_side
 from brgpu.images.walk import is_video
-from brgpu.retrieval.examples import check_text
+from brgpu.retrieval.learn.examples import check_text
 from brgpu.storage.cache import Cache
 
 _STATIC = Path(__file__).with_name("static")
@@ -175,13 +175,13 @@ def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
     @app.get("/api/concepts/{id}/hits")
     def hits(id: Id, view: View) -> Response:
         topic = notes.topic(id)
-        return _json(desk.page(topic, **view) | {"concept": described(topic)})
+        return _json(desk.page(id, **view) | {"concept": described(topic)})
 
     def after_change(id: int, view: dict[str, Any], **more: Any) -> Response:
         """The change is saved, even if it leaves nothing to rank."""
         topic = notes.topic(id)
         try:
-            page = desk.page(topic, **view)
+            page = desk.page(id, **view)
         except BrgpuError as error:
             page = {"hits": [], "ms": {}, "error": str(error)}
         return _json(page | {"concept": described(topic)} | more)
@@ -189,19 +189,19 @@ def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
     @app.post("/api/concepts/{id}/marks")
     def mark(id: Id, marks: dict[str, Literal["right", "wrong"] | None], view: View) -> Response:
         """Saves the marks, by key, and answers as `hits` does."""
-        if len(desk.index.find(marks, hidden=True)) < len(marks):
-            raise MissingError("There is no such item.")
-        notes.mark(id, marks)
+        desk.mark(id, marks)
         return after_change(id, view)
 
     @app.post("/api/concepts/{id}/undo")
     def undo(id: Id, view: View) -> Response:
         key = notes.undo(id)
-        return after_change(id, view, undone={key: notes.topic(id).marks.get(key)} if key else {})
+        return after_change(id, view, undone={key: desk.work(id).marks.get(key)} if key else {})
 
     @app.get("/api/concepts/{id}/boxes/{key}")
     def boxes_of(id: Id, key: str) -> Response:
-        return _json({"boxes": None, "scores": None} | notes.boxes(id, keys=[key]).get(key, {}))
+        current = desk.item(key, hidden=True).key
+        drawn = desk.boxes(id, desk.work(id), [current]).get(current, {})
+        return _json({"boxes": None, "scores": None} | drawn)
 
     @app.put("/api/concepts/{id}/boxes/{key}")
     def draw(
@@ -211,11 +211,7 @@ def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
 
         It also marks the picture: right, or with an empty list wrong. Null takes the boxes back.
         """
-        checked = brgpu.Dataset([desk.item(key)], [boxes or []], [["box"] * len(boxes or [])])
-        notes.draw(id, key, None if boxes is None else checked.boxes[0].tolist())
-        verdict = "right" if len(checked.boxes[0]) else "wrong"
-        if boxes is not None and notes.topic(id).marks.get(key) != verdict:
-            notes.mark(id, {key: verdict})
+        desk.draw(id, key, boxes)
         return _json(described(notes.topic(id)))
 
     @app.get("/api/concepts/{id}/export/{kind}")
@@ -258,8 +254,7 @@ def create_app(
         return {
             **{name: getattr(topic, name) for name in ("id", "name", "text", "sense")},
             "examples": [vars(example) for example in topic.examples],
-            **{verdict: len(topic.marked(verdict)) for verdict in ("right", "wrong")},
-            **notes.box_counts(topic.id),
+            **desk.work(topic.id).counts(),
             "detector": notes.file(topic.id, "detector").exists(),
             "job": jobs.status(topic.id),
         }
@@ -276,7 +271,10 @@ def create_app(
 
     @app.get("/api/concepts")
     def list_concepts() -> Response:
-        return _json(notes.listing())
+        topics = map(notes.topic, notes.topic_ids())
+        return _json(
+            [{"id": t.id, "name": t.name, "marks": len(desk.work(t.id).marks)} for t in topics]
+        )
 
     @app.post("/api/concepts")
     def create_concept(text: Annotated[Words | None, Body(embed=True)] = None) -> Response:

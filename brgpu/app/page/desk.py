@@ -4,19 +4,22 @@ import io
 import os
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import brgpu
-from brgpu.app.page.notes import Notes, Topic
+from brgpu.app.page.notes import Box, Notes, Span, Topic
+from brgpu.app.page.work import Keys, Work
 from brgpu.datasets.entry import Entry
 from brgpu.errors import MissingError
 from brgpu.images.load import Source, image_size, is_path, load_image, longest_side
+from brgpu.retrieval.learn.examples import is_like_a_path
 from brgpu.storage.atomic import sync
 from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache
@@ -39,18 +42,65 @@ def preview(image: Source, side: int, cache: Cache | None = None) -> bytes:
     return entry.tensors["jpeg"].numpy().tobytes()
 
 
+class _Query(NamedTuple):
+    """All that a concept depends on, apart from its marks.
+
+    Attributes:
+        sense: When the file of the chosen sense was written, if one is chosen.
+        examples: The number and the crop of each example that is not struck out.
+        commit: The index's.
+    """
+
+    topic: int
+    text: str | None
+    sense: int | None
+    examples: tuple[tuple[int, Box | None], ...]
+    commit: int
+
+
+class _Mark(NamedTuple):
+    key: str
+    verdict: str
+    span: Span | None
+
+
 class Desk:
     """An index, and the notes on it."""
 
     def __init__(self, index: brgpu.Index, folder: Path) -> None:
-        self.index, self.notes = index, Notes(folder)
-        self._base, self._refined = lru_cache(32)(self._learn), lru_cache(32)(self._refine)
+        self.index = index
+        self.notes = Notes(folder)
+        self._learned = lru_cache(32)(self._learn)
+        self._refined = lru_cache(32)(self._refine)
+        self._keys = lru_cache(1)(lambda commit: Keys(index))
 
-    def item(self, key: str) -> brgpu.Hit:
+    @property
+    def _commit(self) -> int:
+        return int(self.index.snapshot().store.meta["commit"])
+
+    def item(self, key: str, *, hidden: bool = False) -> brgpu.Hit:
         """The item with this key."""
-        if not (found := self.index.find([key])):
+        if is_like_a_path(key) or not (found := self.index.find([key], hidden=hidden)):
             raise MissingError("There is no such item.")
         return found[0]
+
+    def _read(self, number: int) -> tuple[Topic, Work]:
+        """A concept and its work, once they are under the keys that the index now has."""
+        topic = self.notes.topic(number)
+        boxes = self.notes.box_summaries(number)
+        noted = {*topic.marks, *(summary.key for summary in boxes)}
+        keys = self._keys(self._commit)
+        keys.look_up(noted)
+        if renamed := {key: new for key in noted if (new := keys.current(key)) and new != key}:
+            self.notes.rekey(number, renamed)
+            topic = self.notes.topic(number)
+            boxes = self.notes.box_summaries(number)
+            keys.look_up([*topic.marks, *(summary.key for summary in boxes)])
+        return topic, Work(topic, boxes, keys)
+
+    def work(self, topic: int) -> Work:
+        """A concept's marks and boxes, on today's pictures."""
+        return self._read(topic)[1]
 
     @contextmanager
     def new_example(self, topic: int) -> Iterator[Path]:
@@ -66,89 +116,148 @@ class Desk:
         finally:
             path.unlink(missing_ok=True)
 
-    def _learn(
-        self, topic: int, text: str | None, sense: int | None, examples: Any, _: int
-    ) -> brgpu.Concept:
-        if sense is not None:
-            return brgpu.Concept.load(self.notes.file(topic, "sense"))
-        files = ((self.notes.file(topic, number), crop) for number, crop in examples)
+    def _learn(self, query: _Query) -> brgpu.Concept:
+        if query.sense is not None:
+            return brgpu.Concept.load(self.notes.file(query.topic, "sense"))
+        files = ((self.notes.file(query.topic, number), crop) for number, crop in query.examples)
         images = [brgpu.Crop(path, crop) if crop else path for path, crop in files]
-        if not (images or (text and self.index.reads_text)):
+        words = query.text if self.index.reads_text else None
+        if not (images or words):
             raise brgpu.BrgpuError(
-                "There is nothing to look for yet: add a picture."
-                if not text
-                else "This collection cannot read words. Add a picture, or fetch examples."
+                "This collection cannot read words. Add a picture, or fetch examples."
+                if query.text
+                else "There is nothing to look for yet: add a picture."
             )
-        return self.index.learn(text if self.index.reads_text else None, images)
+        return self.index.learn(words, images)
 
-    def _refine(self, base: Any, right: Any, wrong: Any) -> brgpu.Concept:
-        good, bad = self.index.find(right, hidden=True), self.index.find(wrong, hidden=True)
-        if good and not (
-            base[3] or (base[1] and self.index.reads_text)
-        ):  # neither examples nor words
-            return self.index.learn(None, good, bad)
-        return self.index.refine(self._base(*base), good, bad) if good or bad else self._base(*base)
+    def _refine(self, query: _Query, marks: tuple[_Mark, ...]) -> brgpu.Concept:
+        hits: dict[str, list[brgpu.Hit]] = {"right": [], "wrong": []}
+        by_key = {mark.key: mark for mark in marks}
+        for key, hit in self.index.snapshot().items.find(by_key, hidden=True, copies=False):
+            mark = by_key[key]
+            hits[mark.verdict].append(
+                replace(hit, span=mark.span, is_run=True) if mark.span else hit
+            )
+        has_start = query.examples or (query.text and self.index.reads_text)
+        if hits["right"] and not has_start:
+            return self.index.learn(None, hits["right"], hits["wrong"])
+        if not (hits["right"] or hits["wrong"]):
+            return self._learned(query)
+        return self.index.refine(self._learned(query), hits["right"], hits["wrong"])
 
     def concept(self, topic: Topic) -> brgpu.Concept:
         """Learned from its words, examples, sense and marks."""
-        chosen = (
-            None if topic.sense is None else self.notes.file(topic.id, "sense").stat().st_mtime_ns
+        sense_file = self.notes.file(topic.id, "sense")
+        query = _Query(
+            topic.id,
+            topic.text,
+            None if topic.sense is None else sense_file.stat().st_mtime_ns,
+            tuple((e.id, e.crop) for e in topic.examples if not e.struck),
+            self._commit,
         )
-        examples = tuple((e.id, e.crop and tuple(e.crop)) for e in topic.examples if not e.struck)
-        base = (topic.id, topic.text, chosen, examples, self.index.snapshot().store.meta["commit"])
-        return self._refined(base, tuple(topic.marked("right")), tuple(topic.marked("wrong")))
+        keys = self._keys(query.commit)
+        keys.look_up(topic.marks)
+        marks = tuple(
+            _Mark(key, verdict, topic.spans.get(key))
+            for key, verdict in topic.marks.items()
+            if keys.edited(key) not in topic.marks  # a mark made after an edit overrules this one
+        )
+        return self._refined(query, marks)
 
     def best(self, topic: Topic, count: int, **filters: Any) -> brgpu.Hits:
-        """The best hits, less those marked wrong."""
-        wrong, concept, spare = set(topic.marked("wrong")), self.concept(topic), 0
-        while True:
-            hits = self.index.search(concept, count + spare, **filters)
-            kept = brgpu.Hits(hit for hit in hits if hit.key not in wrong)
-            if len(kept) >= count or len(hits) < count + spare:
-                return kept[:count]
-            spare = 2 * spare + len(wrong)
+        """The best hits. Those marked wrong are not among them."""
+        return self.index.search(self.concept(topic), count, **filters)
 
-    def page(self, topic: Topic, view: str, rows: slice, **filters: Any) -> dict[str, Any]:
+    def mark(self, number: int, verdicts: Mapping[str, str | None]) -> None:
+        """Save marks, by key. That of a video hit covers its span, as the page has shown it."""
+        topic, work = self._read(number)
+        entries: dict[str, str | None] = {}
+        spans = {}
+        for key, verdict in verdicts.items():
+            hit = self.item(key, hidden=True)
+            if verdict is None:  # or an inherited mark would come back
+                entries |= {old: None for old in work.earlier[hit.key] if old in topic.marks}
+            elif span := self._span(topic, hit):
+                spans[hit.key] = span
+            entries[hit.key] = verdict
+        self.notes.mark(number, entries, spans)
+
+    def _span(self, topic: Topic, hit: brgpu.Hit) -> Span | None:
+        if hit.time is not None:
+            with suppress(brgpu.BrgpuError):  # there may be nothing to search with yet
+                return next((shown.span for shown in self.best(topic, 1, within=hit)), None)
+        return None
+
+    def draw(self, number: int, key: str, boxes: list[Box] | None) -> None:
+        """Save all the objects in a picture, and mark it to match. None takes the boxes back."""
+        topic, work = self._read(number)
+        hit = self.item(key)
+        if boxes is None:
+            for own in (hit.key, *work.earlier[hit.key]):
+                self.notes.draw(number, own, None)
+            return
+        clipped = brgpu.Dataset([hit], [boxes], [["box"] * len(boxes)]).boxes[0].tolist()
+        self.notes.draw(number, hit.key, clipped)
+        verdict = "right" if clipped else "wrong"
+        if topic.marks.get(hit.key) != verdict:
+            self.mark(number, {hit.key: verdict})
+
+    def boxes(self, number: int, work: Work, keys: list[str]) -> dict[str, dict[str, Any]]:
+        """By key, the `boxes` and `scores` of those of these pictures that have any."""
+        noted_as = {key: work.boxes[key].key for key in keys if key in work.boxes}
+        drawn = self.notes.boxes(number, list(noted_as.values()))
+        return {key: drawn[noted] for key, noted in noted_as.items() if noted in drawn}
+
+    def page(self, number: int, view: str, rows: slice, **filters: Any) -> dict[str, Any]:
         """Some rows of a view, and the milliseconds that each stage took."""
-        times = [time.perf_counter()]
+        topic, work = self._read(number)
+        milliseconds = {}
         if view in ("best", "suggested"):
+            start = time.perf_counter()
             concept = self.concept(topic)
-            times.append(time.perf_counter())
-            hits = (
-                self.best(topic, rows.stop, **filters)
-                if view == "best"
-                else self.index.suggest(concept, min(rows.stop, 60), **filters)
-            )[rows]
+            learned = time.perf_counter()
+            if view == "best":
+                hits = self.index.search(concept, rows.stop, **filters)[rows]
+            else:
+                hits = self.index.suggest(concept, min(rows.stop, 60), **filters)[rows]
+            milliseconds["learn"] = 1000 * (learned - start)
+            milliseconds["search"] = 1000 * (time.perf_counter() - learned)
         else:
-            keys = (
-                [*topic.marks][::-1]
-                if view == "marked"
-                else [*self.notes.boxes(topic.id, checked=view == "boxed")]
-            )
-            hits = self.index.find(keys[rows])
-        times.append(time.perf_counter())
-        boxes = self.notes.boxes(topic.id, keys=[hit.key for hit in hits])
+            listed = {
+                "marked": [*work.marks][::-1],
+                "boxed": work.boxed(),
+                "found": work.to_check(),
+            }
+            hits = self.index.find(listed[view][rows])
+        boxes = self.boxes(number, work, [hit.key for hit in hits])
         records = [
-            record | {"key": hit.key, "mark": topic.marks.get(hit.key)} | boxes.get(hit.key, {})
+            record
+            | {"key": hit.key, "mark": work.marks.get(hit.key), "changed": hit.key in work.changed}
+            | boxes.get(hit.key, {})
             for hit, record in zip(hits, hits.records(), strict=True)
         ]
-        stages = zip(("learn", "search"), times[1:] if len(times) > 2 else (), times, strict=False)
-        return {"hits": records, "ms": {name: 1000 * (end - start) for name, end, start in stages}}
+        return {"hits": records, "ms": milliseconds}
 
-    def dataset(self, topic: Topic, *, checked: bool | None, copies: bool = False) -> brgpu.Dataset:
-        """The pictures with boxes, and as empty ones those marked wrong."""
-        drawn = self.notes.boxes(topic.id, checked=checked)
-        drawn |= {key: {"boxes": [], "scores": None} for key in topic.marked("wrong")}
+    def dataset(self, topic: Topic, *, proposals: bool, copies: bool = False) -> brgpu.Dataset:
+        """The pictures with boxes, and as empty ones those marked wrong; none that needs a look."""
+        work = self.work(topic.id)
+        drawn = self.boxes(topic.id, work, [*work.boxes] if proposals else work.boxed())
+        drawn |= {key: {"boxes": [], "scores": None} for key in work.marked("wrong")}
         entries = []
-        for hit in self.index.find(drawn, copies=copies):
-            boxes, scores = drawn[hit.key]["boxes"], drawn[hit.key]["scores"] or []
-            image = hit if hit.time is not None else os.fspath(hit)
-            names, flags = [topic.name] * len(boxes), [False] * len(boxes)
+        for hit in self.index.find(
+            [key for key in drawn if key not in work.changed], copies=copies
+        ):
+            boxes = drawn[hit.key]["boxes"]
+            scores = drawn[hit.key]["scores"] or []
             try:
-                entries.append(Entry(image, image_size(hit), boxes, names, flags, scores=scores))
+                image = hit if hit.time is not None else os.fspath(hit)
+                size = image_size(image)
             except brgpu.errors.ImageError as error:
                 if boxes and not scores:
                     raise brgpu.BrgpuError(
                         f"You drew boxes on {error}. Put the file back, or run brgpu index again."
                     ) from error
+                continue
+            names = [topic.name] * len(boxes)
+            entries.append(Entry(image, size, boxes, names, [False] * len(boxes), scores=scores))
         return brgpu.Dataset.from_entries(entries, [topic.name])

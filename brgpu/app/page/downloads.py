@@ -31,7 +31,7 @@ def _zipped(folder: Path, top: str) -> Path:
 def _write(desk: Desk, topic: Topic, kind: str, target: Path, options: dict[str, Any]) -> Path:
     count, checked = options.pop("count"), options.pop("checked")
     if kind in ("coco", "voc", "yolo"):
-        data = desk.dataset(topic, checked=checked or None, copies=True)
+        data = desk.dataset(topic, proposals=not checked, copies=True)
         if not any(data.counts().values()):
             raise BrgpuError("There are no boxes to export yet.")
         data.export(target, kind)

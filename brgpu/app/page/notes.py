@@ -6,32 +6,40 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.images.walk import IGNORE_MARK
 from brgpu.storage.bundle import check_version
 
-_SCHEMA = """
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS concepts (
+_VERSION_1 = """
+CREATE TABLE concepts (
     id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, text TEXT, sense INT);
-CREATE TABLE IF NOT EXISTS examples (
+CREATE TABLE examples (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     concept INT NOT NULL REFERENCES concepts ON DELETE CASCADE,
     crop TEXT, struck INT NOT NULL DEFAULT 0);
-CREATE TABLE IF NOT EXISTS marks (
+CREATE TABLE marks (
     id INTEGER PRIMARY KEY, concept INT NOT NULL REFERENCES concepts ON DELETE CASCADE,
     key TEXT NOT NULL, verdict TEXT);
-CREATE INDEX IF NOT EXISTS marks_by_concept ON marks (concept);
-CREATE TABLE IF NOT EXISTS boxes (
+CREATE INDEX marks_by_concept ON marks (concept);
+CREATE TABLE boxes (
     concept INT REFERENCES concepts ON DELETE CASCADE, key TEXT, boxes TEXT NOT NULL,
     scores TEXT, best REAL, PRIMARY KEY (concept, key));
-PRAGMA user_version = 1;
-COMMIT;
 """
+_VERSION_2 = "ALTER TABLE marks ADD start REAL; ALTER TABLE marks ADD stop REAL"
+_STEPS = (_VERSION_1, _VERSION_2)  # each makes its format version from the one before
 
 Box = tuple[float, float, float, float]
+Span = tuple[float, float]
+
+
+class BoxSummary(NamedTuple):
+    """How many `boxes` a picture has, and whether a person has `checked` them."""
+
+    key: str
+    boxes: int
+    checked: bool
 
 
 @dataclass
@@ -53,6 +61,7 @@ class Topic:
     sense: int | None
     examples: list[Example]
     marks: dict[str, str]  #: key -> "right" or "wrong", the latest last
+    spans: dict[str, Span]  #: key -> the seconds of video that its mark covers
 
     def marked(self, verdict: str) -> list[str]:
         """The keys with this verdict."""
@@ -66,11 +75,13 @@ class Notes:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         with self._db() as db:
-            check_version(
-                folder, "page", version := db.execute("PRAGMA user_version").fetchone()[0]
-            )
-            if not version:
-                db.executescript(_SCHEMA)
+            db.execute("BEGIN IMMEDIATE")
+            version = db.execute("PRAGMA user_version").fetchone()[0]
+            check_version(folder, "page", version)
+            if version < len(_STEPS):
+                for statement in ";".join(_STEPS[version:]).split(";"):
+                    db.execute(statement)
+                db.execute(f"PRAGMA user_version = {len(_STEPS)}")
         (folder / "files").mkdir(exist_ok=True)
         (folder / "files" / IGNORE_MARK).touch()
 
@@ -96,14 +107,9 @@ class Notes:
         """Where a concept keeps an example, by its id, or its "detector" or "sense"."""
         return self.folder / "files" / f"{topic:d}-{name}"
 
-    def listing(self) -> list[dict[str, Any]]:
-        """Each concept's id, name and number of marks, the newest first."""
-        marks = (
-            "SELECT count(verdict) FROM marks WHERE id IN "
-            "(SELECT max(id) FROM marks WHERE concept = concepts.id GROUP BY key)"
-        )
-        rows = self._run(f"SELECT id, name, ({marks}) FROM concepts ORDER BY id DESC")
-        return [dict(zip(("id", "name", "marks"), row, strict=True)) for row in rows]
+    def topic_ids(self) -> list[int]:
+        """The concepts' ids, the newest first."""
+        return [number for (number,) in self._run("SELECT id FROM concepts ORDER BY id DESC")]
 
     def create(self, name: str, text: str | None) -> int:
         """Start a concept, and return its id, which is never used again."""
@@ -126,15 +132,21 @@ class Notes:
             query = "SELECT {} FROM {} WHERE concept = ? ORDER BY id"
             marks: dict[str, str] = {}
             examples = [
-                Example(number, crop and json.loads(crop), bool(struck))
+                Example(number, crop and tuple(json.loads(crop)), bool(struck))
                 for number, crop, struck in db.execute(
                     query.format("id, crop, struck", "examples"), [topic]
                 )
             ]
-            for key, verdict in db.execute(query.format("key, verdict", "marks"), [topic]):
+            spans: dict[str, Span] = {}
+            log = db.execute(query.format("key, verdict, start, stop", "marks"), [topic])
+            for key, verdict, start, stop in log:
                 marks.pop(key, None)
-                marks.update({key: verdict} if verdict else {})
-        return Topic(row[0], row[1], row[2], row[3], examples, marks)
+                if verdict:
+                    marks[key] = verdict
+                if start is not None:
+                    spans[key] = (start, stop)
+        number, name, text, sense = row
+        return Topic(number, name, text, sense, examples, marks, spans)
 
     def rename(self, topic: int, name: str) -> None:
         """The name is also the class of its boxes."""
@@ -168,11 +180,14 @@ class Notes:
             topic,
         )
 
-    def mark(self, topic: int, verdicts: dict[str, Any]) -> None:
-        """Add to the log of marks. None takes a mark off."""
+    def mark(self, topic: int, verdicts: dict[str, str | None], spans: dict[str, Span]) -> None:
+        """Add to the log of marks. None takes a mark off, and a video frame's has a span."""
+        rows = [(topic, key, verdict) for key, verdict in verdicts.items()]
+        entries = [
+            (*row, *spans.get(key, (None, None))) for key, row in zip(verdicts, rows, strict=True)
+        ]
         with self._db() as db:
-            rows = [(topic, key, verdict) for key, verdict in verdicts.items()]
-            db.executemany("INSERT INTO marks VALUES (NULL, ?, ?, ?)", rows)
+            db.executemany("INSERT INTO marks VALUES (NULL, ?, ?, ?, ?, ?)", entries)
             # A picture that is marked wrong has been checked.
             refused = "concept = ? AND key = ? AND ? = 'wrong' AND scores NOT NULL"
             db.executemany(f"DELETE FROM boxes WHERE {refused}", rows)
@@ -202,22 +217,35 @@ class Notes:
             if boxes:
                 db.execute("INSERT OR IGNORE INTO boxes VALUES (?, ?, ?, ?, ?)", values)
 
-    def boxes(
-        self, topic: int, *, checked: bool | None = None, keys: list[str] | None = None
-    ) -> dict[str, dict[str, Any]]:
-        """By key, the likeliest first: `boxes`, and their `scores` or, if a person's, None."""
-        query = "SELECT key, boxes, scores FROM boxes WHERE concept = ?1"
-        query += " AND (?2 ISNULL OR ?2 = (scores ISNULL))"
-        query += (
-            " AND key IN (SELECT value FROM json_each(?3))"
-            if keys is not None
-            else " AND ?3 NOT NULL"
+    def boxes(self, topic: int, keys: list[str]) -> dict[str, dict[str, Any]]:
+        """By key: a picture's `boxes`, and their `scores` or, if they are a person's, None."""
+        rows = self._run(
+            "SELECT key, boxes, scores FROM boxes "
+            "WHERE concept = ? AND key IN (SELECT value FROM json_each(?))",
+            topic,
+            json.dumps(keys),
         )
-        rows = self._run(f"{query} ORDER BY best DESC, rowid", topic, checked, json.dumps(keys))
         return {key: {"boxes": json.loads(b), "scores": s and json.loads(s)} for key, b, s in rows}
 
-    def box_counts(self, topic: int) -> dict[str, int]:
-        """How many boxes a person has `drawn` or accepted, and pictures are left `to_check`."""
-        sums = "total(json_array_length(boxes) * (scores ISNULL)), count(scores)"
-        ((drawn, waiting),) = self._run(f"SELECT {sums} FROM boxes WHERE concept = ?", topic)
-        return {"drawn": int(drawn), "to_check": waiting}
+    def box_summaries(self, topic: int) -> list[BoxSummary]:
+        """One for each picture with boxes: the likeliest proposals first, and then a person's."""
+        rows = self._run(
+            "SELECT key, json_array_length(boxes), scores ISNULL FROM boxes "
+            "WHERE concept = ? ORDER BY best DESC, rowid",
+            topic,
+        )
+        return [BoxSummary(key, count, bool(checked)) for key, count, checked in rows]
+
+    def rekey(self, topic: int, new_keys: dict[str, str]) -> None:
+        """Move marks and boxes to their pictures' new keys, but never over a person's boxes."""
+        rows = [(topic, old, new) for old, new in new_keys.items()]
+        with self._db() as db:
+            db.executemany("UPDATE marks SET key = ?3 WHERE concept = ?1 AND key = ?2", rows)
+            db.executemany(
+                "DELETE FROM boxes WHERE concept = ?1 AND key = ?3 AND scores NOT NULL "
+                "AND EXISTS (SELECT 1 FROM boxes WHERE concept = ?1 AND key = ?2)",
+                rows,
+            )
+            db.executemany(
+                "UPDATE OR IGNORE boxes SET key = ?3 WHERE concept = ?1 AND key = ?2", rows
+            )

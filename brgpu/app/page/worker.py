@@ -24,8 +24,8 @@ _HEARTBEAT_SECONDS = 0.25
 
 
 def _fetch(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
-    from brgpu.retrieval.web.fetch import web_photos
-    from brgpu.retrieval.web.sources import web_source
+    from brgpu.retrieval.learn.web.fetch import web_photos
+    from brgpu.retrieval.learn.web.sources import web_source
 
     if not topic.text:
         raise BrgpuError("A web search needs words to search for.")
@@ -38,8 +38,9 @@ def _fetch(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
 
 
 def _train(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
-    data = desk.dataset(topic, checked=True)
-    known = {*topic.marks, *desk.notes.boxes(topic.id, checked=True)}
+    data = desk.dataset(topic, proposals=False)
+    work = desk.work(topic.id)
+    known = {*work.marks, *work.boxed()}
     others = [h for h in desk.index.sample(BACKGROUND) if h.key not in known]
     detector = brgpu.Detector.train(
         data, background=others, device=desk.index.device, **order["options"]
@@ -54,7 +55,8 @@ def _detect(desk: Desk, topic: Topic, order: dict[str, Any]) -> None:
         raise BrgpuError("There is no detector yet; draw some boxes, and train one.")
     detector, count = brgpu.Detector.load(path, device=desk.index.device), order["count"]
     hits = desk.best(topic, count, **order["filters"]) if count else desk.index.items()
-    settled = {*topic.marked("wrong"), *desk.notes.boxes(topic.id, checked=True)}
+    work = desk.work(topic.id)
+    settled = {*work.marked("wrong"), *work.boxed()}
     shown = progress(hits, "Finding boxes", min(count or len(desk.index), len(desk.index)))
     for found in detector.stream((hit for hit in shown if hit.key not in settled), skip=True):
         if isinstance(hit := found.image, brgpu.Hit):

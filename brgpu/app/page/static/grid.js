@@ -75,7 +75,7 @@ export class Grid {
   more() {
     if (this.#ended) return;
     // What has been checked or unmarked since has left its list, so the next page starts sooner.
-    const left = { found: (hit) => !hit.scores, boxed: (hit) => !hit.boxes, marked: (hit) => !hit.mark }[this.view];
+    const left = { found: (hit) => !hit.scores && !hit.changed, boxed: (hit) => !hit.boxes, marked: (hit) => !hit.mark }[this.view];
     const turn = this.#turn, back = left ? Math.min(this.offset, this.hits.filter(left).length) : 0;
     const path = `concepts/${this.id}/hits?${this.#query(this.offset - back, PAGE + back)}`;
     return (this.#loading ??= api("GET", path, undefined, { quiet: true })
@@ -89,13 +89,14 @@ export class Grid {
   }
 
   async mark(hit, mark) {
-    const before = hit.mark;
+    const before = { mark: hit.mark, changed: hit.changed };
     this.inHand = hit;
-    this.change(hit, { mark });
+    // Boxes from before an edit still need a look, unless the picture is now marked wrong.
+    this.change(hit, { mark, changed: hit.changed && mark !== "wrong" && Boolean(hit.boxes) && !hit.scores });
     try {
       await this.load(this.id, { step: "marks", body: { [hit.key]: mark }, steady: true });
     } catch (error) {
-      this.change(hit, { mark: before });
+      this.change(hit, before);
       throw error;
     }
   }
@@ -127,7 +128,7 @@ export class Grid {
     frame.append(make("img", { src: mediaUrl(`${itemPath(hit.key)}/thumbnail`), alt: "", loading: "lazy", draggable: false, onerror }));
     if (hit.time !== null) frame.append(make("span", { className: "when" }, `▶ ${clock(hit.time)}`));
     const button = (verdict, className, sign) =>
-      make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, tile.hit.mark === verdict ? null : verdict) }, sign);
+      make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, tile.hit.mark === verdict && !tile.hit.changed ? null : verdict) }, sign);
     const name = make("span", { className: "grow" }, make("bdi", { dir: "ltr" }, hit.path ?? `item ${hit.id}`));
     const label = make("div", { className: "label" }, make("b"), name, button("right", "yes", "✓"), button("wrong", "no", "✕"));
     const tile = make("li", { tabIndex: -1, title: hit.path ?? "" }, frame, label);
@@ -142,16 +143,16 @@ export class Grid {
 
   #paint(hit) {
     if (this.#tiles.get(hit.id)?.hit.key !== hit.key) this.#tiles.set(hit.id, this.#tile(hit));
-    const tile = Object.assign(this.#tiles.get(hit.id), { hit, className: `tile ${hit.mark ?? ""}` });
+    const tile = Object.assign(this.#tiles.get(hit.id), { hit, className: `tile ${hit.mark ?? ""} ${hit.changed ? "changed" : ""}` });
     const score = ["best", "suggested"].includes(this.view) ? hit.score : hit.scores?.[0];
     tile.querySelector("b").textContent = score?.toFixed(2) ?? "";
-    tile.ariaLabel = [hit.path ?? `item ${hit.id}`, hit.mark].filter(Boolean).join(", ");
-    const drawn = JSON.stringify([hit.boxes, hit.scores]);
+    tile.ariaLabel = [hit.path ?? `item ${hit.id}`, hit.mark, hit.changed && "edited, needs a look"].filter(Boolean).join(", ");
+    const drawn = JSON.stringify([hit.boxes, hit.scores, hit.changed]);
     if (tile.drawn !== drawn) this.#outline(Object.assign(tile, { drawn }), hit);
     return tile;
   }
 
-  async #outline(tile, { key, boxes, scores }) {
+  async #outline(tile, { key, boxes, scores, changed }) {
     const shape = (tag, attributes) => {
       const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
       for (const pair of Object.entries(attributes)) element.setAttribute(...pair);
@@ -162,7 +163,7 @@ export class Grid {
     if (!boxes?.length) return;
     tile.size ??= (await api("GET", itemPath(key), undefined, { quiet: true }).catch(() => ({}))).size;
     if (!tile.size || tile.drawn !== drawn) return;
-    const svg = shape("svg", { viewBox: `0 0 ${tile.size.join(" ")}`, class: scores ? "proposed" : "" });
+    const svg = shape("svg", { viewBox: `0 0 ${tile.size.join(" ")}`, class: scores || changed ? "proposed" : "" });
     svg.append(...boxes.map(([x, y, x1, y1]) => shape("rect", { x, y, width: x1 - x, height: y1 - y })));
     tile.firstChild.append(svg);
   }

@@ -69,7 +69,8 @@ function show(news) {
   concept = news;
   document.title = `${concept.name} · brgpu`;
   if (document.activeElement !== $("name")) $("name").value = concept.name;
-  $("tally").textContent = concept.right + concept.wrong ? `${concept.right} right · ${concept.wrong} wrong` : "";
+  const edited = concept.changed ? ` · ${concept.changed} edited since, and left out of training and exports until checked` : "";
+  $("tally").textContent = concept.right + concept.wrong ? `${concept.right} right · ${concept.wrong} wrong${edited}` : "";
   $("waiting").textContent = concept.to_check || "";
   $("web").hidden = !concept.text;
   showExamples();

@@ -99,6 +99,7 @@ export class Viewer {
     for (const id of ["accept", "reject", "crop"]) $(id).disabled = !editor.size;
     if (cropping) $("hint").textContent = "Drag a box round the part to search with.";
     else if (!$("video").hidden) $("hint").textContent = "To draw boxes, show the frame that was found.";
+    else if (hit.changed) $("hint").textContent = `This picture was edited after you worked on it. Check its boxes and accept them, or mark it again. ${HOW}`;
     else $("hint").textContent = hit.scores ? `The detector drew these. Fix them if need be, then accept or reject. ${HOW}` : HOW;
   }
 
@@ -120,8 +121,8 @@ export class Viewer {
   }
 
   async #save(boxes) {
-    const { hit, grid, boxesPath } = this, before = { boxes: hit.boxes, scores: hit.scores, mark: hit.mark };
-    grid.change(hit, { boxes, scores: null, mark: !boxes ? hit.mark : boxes.length ? "right" : "wrong" });
+    const { hit, grid, boxesPath } = this, before = { boxes: hit.boxes, scores: hit.scores, mark: hit.mark, changed: hit.changed };
+    grid.change(hit, { boxes, scores: null, changed: false, mark: !boxes ? hit.mark : boxes.length ? "right" : "wrong" });
     try {
       this.onConcept(await inTurn(() => api("PUT", boxesPath, { boxes }, { quiet: true })));
     } catch (error) {

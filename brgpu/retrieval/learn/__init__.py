@@ -1,0 +1,1 @@
+"""From words, examples and marks to a concept."""

@@ -1,0 +1,1 @@
+"""From a weight vector to ranked hits."""

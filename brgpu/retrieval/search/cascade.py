@@ -1,0 +1,182 @@
+"""Ranking a collection by a weight vector (VISOR section 3): coarse codes, PQ codes, full vectors.
+
+Each stage re-ranks the best of the stage before, and doubles that shortlist until its second half
+adds next to nothing. So a query that the short codes serve badly costs time, not results.
+
+That test cannot see an item whose own code is far off, as after a collection has drifted to a new
+subject. Such misfits are listed when they are coded, and always scored in full.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+
+import torch
+from torch import Tensor
+
+from brgpu.encoding.pq import ProductQuantiser
+from brgpu.retrieval.search.faiss_scan import Scanner, make_scanner
+from brgpu.retrieval.search.quantisers import Quantisers, byte_tables
+from brgpu.retrieval.store.folder import Store
+from brgpu.retrieval.store.vectors import scan_codes
+
+#: The shortlist is judged by at least this many best items; fewer would make the test noisy.
+WATCHED = 200
+
+_LATE = 0.005  # the share of them that the shortlist's second half may hold
+_DEPTH = 2**14  # rows asked of the coarse stage at first; each further scan costs as much again
+
+#: From a count to that many of a stage's best rows, in order, or fewer if there are no more.
+Ordered = Callable[[int], Tensor]
+
+
+def top(rows: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The best k rows and their scores. Ties go to the lower row."""
+    if k < len(rows):
+        near = scores >= scores.topk(k, sorted=False).values.min()
+        rows, scores = rows[near], scores[near]
+    rows, order = rows.sort()
+    scores, best = scores[order].sort(descending=True, stable=True)
+    return rows[best[:k]], scores[:k]
+
+
+def narrow(
+    ordered: Ordered,
+    score: Callable[[Tensor], Tensor],
+    k: int,
+    first: int,
+    everything: Callable[[], Tensor],
+    total: int,
+) -> tuple[Tensor, Tensor]:
+    """Rows and their `score`s that very likely include the best k of `everything`, `total` rows."""
+    count, rows, scores = first, None, None
+    while count <= total // 3:
+        fresh = ordered(count)
+        if rows is None or scores is None:
+            rows, scores = fresh, score(fresh)
+        else:  # a deeper scan may order near-ties differently
+            same = torch.equal(fresh[: len(rows)], rows)
+            fresh = fresh[len(rows) :] if same else fresh[~torch.isin(fresh, rows)]
+            rows, scores = torch.cat([rows, fresh]), torch.cat([scores, score(fresh)])
+        if (
+            len(rows) >= k
+            and (scores.topk(k, sorted=False).indices >= len(rows) // 2).sum() <= _LATE * k
+        ):
+            return rows, scores
+        count *= 2
+    rows = everything()
+    return rows, score(rows)
+
+
+class Cascade:
+    """Searches one state of an index, given the rows that are `hidden`, and the `misfits`."""
+
+    def __init__(
+        self, store: Store, hidden: Tensor, misfits: Tensor, devices: Sequence[torch.device]
+    ) -> None:
+        self.store = store
+        self.device = devices[0]
+        self._devices = devices
+        self._hidden = hidden.to(self.device)
+        self._coded = store.checked_codes  # the rows from here on are scored in full
+        self._misfits = self.shown(misfits[misfits < self._coded].to(self.device))
+        #: The rows whose codes are passed over, apart from those after `_coded`.
+        self._passed_over = torch.cat([self._hidden[self._hidden < self._coded], self._misfits])
+        self._lock = threading.Lock()
+        self._unmoved = [store.vectors.column, store.fine, store.coarse]
+
+    @cached_property
+    def _quantisers(self) -> Quantisers:
+        return Quantisers.load(self.store, self.device)
+
+    @cached_property
+    def _scanner(self) -> Scanner | None:
+        return make_scanner(self.store.coarse, self.device) if len(self._devices) == 1 else None
+
+    def visible(self, first: int = 0) -> Tensor:
+        """The rows from `first` on that are not hidden."""
+        return self.shown(torch.arange(first, len(self.store), device=self.device))
+
+    def shown(self, rows: Tensor) -> Tensor:
+        """`rows`, less the hidden ones."""
+        return rows[~torch.isin(rows, self._hidden)] if len(self._hidden) else rows
+
+    def _well_coded(self, rows: Tensor | None = None) -> Tensor:
+        """Those of `rows`, or of all, that are visible and that their codes describe."""
+        if rows is None:
+            rows = torch.arange(self._coded, device=self.device)
+        rows = rows[rows < self._coded]
+        return rows[~torch.isin(rows, self._passed_over)] if len(self._passed_over) else rows
+
+    def _coarse(self, weights: Tensor, among: Tensor | None) -> Ordered:
+        tables = self._quantisers.tables(weights)
+        coded = len(self.store.coarse)
+        unwanted = len(self._passed_over) + coded - self._coded
+
+        @cache
+        def scan() -> tuple[Tensor, Tensor]:
+            rows = self._well_coded() if among is None else among
+            return rows, scan_codes(self.store.coarse, byte_tables(tables), rows)
+
+        @cache
+        def best(depth: int) -> Tensor:
+            if among is None and unwanted <= coded // 8 and self._scanner:
+                found = self._scanner.best(tables, min(depth + unwanted, coded))
+                if found is not None:
+                    return self._well_coded(found)
+            rows, scores = scan()
+            return rows[scores.topk(min(depth, len(rows))).indices]
+
+        def ordered(count: int) -> Tensor:
+            depth = _DEPTH
+            while depth < count:
+                depth *= 4
+            return best(depth)[:count]
+
+        return ordered
+
+    def search(
+        self,
+        weights: Tensor,
+        k: int,
+        among: Tensor | None = None,
+        exact: bool = False,
+        watched: int = WATCHED,
+    ) -> tuple[Tensor, Tensor]:
+        """The best k visible rows, of all or `among` these, and their exact scores."""
+        with self._lock:
+            while self._unmoved:  # only now, so that opening an index reads nothing
+                self._unmoved.pop().spread(self._devices)
+        score = partial(self.store.vectors.score, weights)
+        if exact or not self._coded:
+            rows = self.visible() if among is None else among
+            return top(rows, score(rows), k)
+        if among is None:
+            rows = torch.cat([self._misfits, self.visible(self._coded)])
+            total = self._coded - len(self._passed_over)
+        else:
+            rows = among[(among >= self._coded) | torch.isin(among, self._misfits)]
+            among = self._well_coded(among)
+            total = len(among)
+        scores = score(rows)
+        if total:
+            found = self._shortlist(weights, max(k, watched), among, total)
+            rows, scores = torch.cat([found[0], rows]), torch.cat([found[1], scores])
+        return top(rows, scores, k)
+
+    def _shortlist(
+        self, weights: Tensor, k: int, among: Tensor | None, total: int
+    ) -> tuple[Tensor, Tensor]:
+        def everything() -> Tensor:
+            return self._well_coded() if among is None else among
+
+        exact, coarse = partial(self.store.vectors.score, weights), self._coarse(weights, among)
+        first = 1 << (10 * k).bit_length()
+        if self._quantisers.fine is None:
+            return narrow(coarse, exact, k, first, everything, total)
+        fine = partial(
+            scan_codes, self.store.fine, ProductQuantiser(self._quantisers.fine).tables(weights)
+        )
+        rows, scores = narrow(coarse, fine, k, first, everything, total)
+        rows = rows[scores.argsort(descending=True)]
+        return narrow(lambda count: rows[:count], exact, k, 3 * k, lambda: rows, len(rows))

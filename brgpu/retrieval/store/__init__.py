@@ -1,0 +1,1 @@
+"""An index on the disk: its catalogue of files and pictures, and its shards of vectors."""
