@@ -36,11 +36,15 @@ def _usual() -> str:
     return "cpu"
 
 
+if hasattr(os, "register_at_fork"):  # a forked child cannot use the card that its parent used
+    os.register_at_fork(after_in_child=_usual.cache_clear)
+
+
 def choose_device(device: Device) -> torch.device:
     """`device`, checked. None means CUDA if there is one, and else the CPU."""
     try:
         chosen = torch.device(_usual() if device is None else device)
-    except RuntimeError:
+    except (RuntimeError, TypeError):
         chosen = torch.device("meta")
     if chosen.type == "cpu":
         return chosen

@@ -2,16 +2,19 @@
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, wraps
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import torch
+from numba.core.caching import FunctionCache
 from torch import Tensor
+
+from brgpu.writable import is_writable, temporary_folder
 
 try:
     import triton as triton
@@ -28,11 +31,11 @@ LAUNCHES = [(1, 2), (2, 2), (4, 2), (4, 3), (8, 2), (8, 4)]  #: warps and stages
 _ONE_CALLER = threading.Lock()
 _LIBRARY = torch.library.Library("brgpu", "DEF")
 _NUMBA: dict[str, Any] = {
-    "cache": True,
     "nogil": True,
     "error_model": "numpy",
     "fastmath": {"reassoc", "contract", "nsz"},  # infinities and NaN keep their meaning
 }
+_forked = False
 
 
 class _Tuned:
@@ -61,9 +64,29 @@ def gpu_kernel(function: Callable[..., Any]) -> Any:
     return _Tuned(triton.jit(function)) if tuned else triton.jit(function)
 
 
+class _OptionalCache(FunctionCache):
+    """Numba's cache of machine code, in which a full or unreadable disk only costs time."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        with suppress(OSError):
+            return super().load_overload(signature, context)
+        return None
+
+    def save_overload(self, signature: object, code: object) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, code)
+
+
+def _compile(function: Callable[..., Any], *, parallel: bool) -> Any:
+    compiled = numba.njit(parallel=parallel, **_NUMBA)(function)
+    with suppress(RuntimeError):  # Numba has found no folder that it can write to
+        compiled._cache = _OptionalCache(function)
+    return compiled
+
+
 def cpu_function(function: Callable[..., Any]) -> Any:
-    """Compile with Numba, for one thread. The machine code is cached on disk."""
-    return numba.njit(**_NUMBA)(function)
+    """Compile with Numba, for one thread. The machine code is cached on disk, if it can be."""
+    return _compile(function, parallel=False)
 
 
 @cache
@@ -74,18 +97,61 @@ def _start_threads() -> int:
     return most
 
 
+def _after_fork() -> None:
+    """Keep a forked child to one thread.
+
+    OpenMP's threads do not survive a fork: torch would wait for them for ever, and Numba aborts.
+    """
+    global _forked
+    _forked = True
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def _torch_threads() -> Iterator[None]:
+    """Give Numba as many threads as torch has, for the length of the block."""
+    most = _start_threads()
+    before = numba.get_num_threads()
+    numba.set_num_threads(min(most, torch.get_num_threads()))
+    try:
+        # Numba's last resort for threads aborts the process if two callers meet.
+        with _ONE_CALLER if numba.threading_layer() == "workqueue" else nullcontext():
+            yield
+    finally:
+        numba.set_num_threads(before)
+
+
 def cpu_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a `numba.prange` loop that takes tensors and runs on torch's number of threads."""
-    compiled = numba.njit(parallel=True, **_NUMBA)(function)
+    parallel = _compile(function, parallel=True)
+
+    @cache
+    def serial() -> Any:
+        # Numba's cache goes by a function's name, and would give back the parallel code.
+        twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+        twin.__qualname__ = f"{function.__qualname__}_serial"
+        return cpu_function(twin)
 
     @wraps(function)
     def launch(*args: Any) -> Any:
-        numba.set_num_threads(min(_start_threads(), torch.get_num_threads()))
-        # Numba's last resort for threads aborts the process if two callers meet.
-        with _ONE_CALLER if numba.threading_layer() == "workqueue" else nullcontext():
-            return compiled(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in args))
+        arrays = [a.detach().numpy() if isinstance(a, Tensor) else a for a in args]
+        if _forked:
+            return serial()(*arrays)
+        with _torch_threads():
+            return parallel(*arrays)
 
     return launch
+
+
+@cache
+def _place_triton_cache() -> None:
+    """Triton cannot compile without a folder to write to, so give it one if it has none."""
+    if triton and not is_writable(triton.knobs.cache.dir):
+        triton.knobs.cache.dir = str(temporary_folder())
 
 
 def host_empty(*shape: int, dtype: Any) -> Tensor:
@@ -107,6 +173,7 @@ def custom_op(name: str, *, cpu: F, cuda: Callable[..., Tensor], fake: Callable[
     """
 
     def on_its_card(first: Tensor, *args: Any) -> Tensor:
+        _place_triton_cache()
         with torch.cuda.device(first.device):  # Triton launches on the current card
             return cuda(first, *args)
 

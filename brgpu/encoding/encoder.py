@@ -26,6 +26,10 @@ class Encoder(ABC):
         self.name: str = bundle.settings["name"]
         self.dim: int = bundle.settings["dim"]
 
+    def __reduce__(self) -> tuple[type[Self], tuple[Bundle, torch.device]]:
+        """A pickle or a copy holds the state, and nothing that was derived from it."""
+        return type(self), (self.bundle, self.device)
+
     @classmethod
     @abstractmethod
     def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:

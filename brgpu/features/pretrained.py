@@ -5,8 +5,8 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ import torch
 
 from brgpu.errors import BrgpuError
 from brgpu.storage.bundle import Bundle
+from brgpu.writable import is_writable, temporary_folder
 
 if TYPE_CHECKING:
     from brgpu.features.vision import Vision
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 MODELS = {"siglip": "google/siglip-base-patch16-224", "dinov2": "facebook/dinov2-small"}
 _FAMILIES = ("siglip", "dinov2", "dinov2_with_registers")
 _FILES = (".json", ".safetensors", ".model")  # never a pickle, and never code
+_COPY_ADVICE = "Connect once, or copy Hugging Face's cache (HF_HOME) from a machine that has it."
 
 log = logging.getLogger("brgpu")
 
@@ -49,7 +51,7 @@ def _complete(folder: Path) -> bool:
     return _family(folder) != "siglip" or (folder / "tokenizer_config.json").exists()
 
 
-def fetch(model: str, revision: str | None = None, advice: str = "") -> Path:
+def fetch(model: str, revision: str | None = None, advice: str = _COPY_ADVICE) -> Path:
     """The folder of a model. The network is used only if it is not on this machine yet."""
     if os.path.isdir(model):
         if not _complete(Path(model)):
@@ -62,32 +64,54 @@ def fetch(model: str, revision: str | None = None, advice: str = "") -> Path:
     import huggingface_hub as hub
 
     try:
-        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(config, str) and _complete(Path(config).parent):
-            return Path(config).parent
-        files = hub.snapshot_download(
-            model, revision=revision, allow_patterns=[f"*{end}" for end in _FILES], dry_run=True
-        )
-        size = sum(file.file_size or 0 for file in files if file.will_download)
-        log.warning("Downloading %s from huggingface.co, once: %.0f MB.", model, size / 1e6)
-        # The weights come last, so that their presence means that the download finished.
-        for endings in ((".json", ".model"), (".safetensors",)):
-            folder = Path(
-                hub.snapshot_download(
-                    model, revision=revision, allow_patterns=[f"*{end}" for end in endings]
-                )
-            )
-            _family(folder)  # another kind of model is refused before its weights are fetched
+        with suppress(OSError):  # a home that cannot be read holds no model
+            config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+            if isinstance(config, str) and _complete(Path(config).parent):
+                return Path(config).parent
+        folder = _download(model, revision)
     except BrgpuError:
         raise
     except Exception as error:  # the hub's client and its HTTP library raise many kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise BrgpuError(
-            f"Cannot download the model {model} ({reason}). {advice}".strip()
-        ) from error
+        raise BrgpuError(f"Cannot download the model {model}: {_cause(error)}. {advice}") from error
     if not _complete(folder):
         raise BrgpuError(f"The model {model} has no image preprocessing or no safetensors weights.")
     return folder
+
+
+def _download(model: str, revision: str | None) -> Path:
+    import huggingface_hub as hub
+
+    kept = is_writable(hub.constants.HF_HUB_CACHE)
+    cache = None if kept else temporary_folder()
+    snapshot = partial(hub.snapshot_download, model, revision=revision, cache_dir=cache)
+    files = snapshot(allow_patterns=[f"*{end}" for end in _FILES], dry_run=True)
+    if size := sum(file.file_size or 0 for file in files if file.will_download):
+        term = "once" if kept else "for this run (set HF_HOME to a writable folder to keep it)"
+        log.warning("Downloading %s from huggingface.co, %s: %.0f MB.", model, term, size / 1e6)
+    # The weights come last, so that their presence means that the download finished.
+    for endings in ((".json", ".model"), (".safetensors",)):
+        folder = Path(snapshot(allow_patterns=[f"*{end}" for end in endings]))
+        _family(folder)  # another kind of model is refused before its weights are fetched
+    return folder
+
+
+def _cause(error: BaseException) -> str:
+    """Why a download failed. The hub's client wraps the cause in errors about its own options."""
+    from huggingface_hub import errors
+
+    while True:
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return "it is not on this machine, and HF_HUB_OFFLINE is set"
+        if isinstance(error, errors.GatedRepoError):
+            return "it needs a login; set HF_TOKEN"
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return "there is no such folder, and no such model on huggingface.co"
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        if isinstance(error, errors.HfHubHTTPError) or getattr(error, "filename", None):
+            return reason
+        if error.__cause__ is None:
+            return f"it is not on this machine, and huggingface.co cannot be reached ({reason})"
+        error = error.__cause__
 
 
 def _describe(folder: Path) -> dict[str, Any]:
@@ -120,8 +144,12 @@ class Model:
         self.family: str = settings["family"]
         self.dim: int = settings["dim"]
 
+    def __reduce__(self) -> tuple[type["Model"], tuple[dict[str, Any], torch.device]]:
+        """A copy holds only the settings. Its weights are laid out for the CPU that loads them."""
+        return type(self), (self.settings, self.device)
+
     @classmethod
-    def find(cls, name: str, device: torch.device, advice: str = "") -> "Model":
+    def find(cls, name: str, device: torch.device, advice: str = _COPY_ADVICE) -> "Model":
         """`name` is siglip, dinov2, or the id or folder of any model of those families.
 
         `advice` ends the error if it cannot be downloaded.

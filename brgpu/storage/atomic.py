@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import errno
 import os
 import secrets
 import tempfile
@@ -11,15 +12,37 @@ from brgpu.errors import BrgpuError
 
 PathLike = str | os.PathLike[str]
 
+# How shares, FUSE mounts and FAT drives say that they do not offer an operation.
+_REFUSALS = frozenset(
+    getattr(errno, name) for name in "EACCES EBADF EINVAL ENOSYS ENOTSUP EOPNOTSUPP EPERM".split()
+)
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    """Pass over what the file system does not offer. A failing or full disk is still an error."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _REFUSALS:
+            raise
+
 
 def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's list of names, are on the disk."""
+    """Wait until a file's bytes, or a folder's list of names, are on the disk, if it can tell."""
     if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        with _if_supported():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    """Set a file's permissions, if its file system has any."""
+    with _if_supported():
+        path.chmod(mode)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from brgpu.errors import BrgpuError, MissingError
-from brgpu.storage.atomic import PathLike, replacing
+from brgpu.storage.atomic import PathLike, replacing, set_mode
 
 #: The format version that this release writes of each kind, if not 1. All earlier ones open.
 VERSIONS = {"concept": 2, "detector": 2, "encoder": 2, "index": 3, "page": 2}
@@ -79,7 +79,7 @@ class Bundle:
                 save_file(tensors, temporary, header)
             except SafetensorError as error:
                 raise OSError(f"Cannot write {path}: {error}") from error
-            temporary.chmod(usual)
+            set_mode(temporary, usual)
 
     @classmethod
     def load(cls, path: PathLike, kind: str) -> "Bundle":

@@ -44,7 +44,7 @@ class NeuralLearner(Learner):
         self.settings = settings = settings.changed(**{k: needs[k] for k in needs.keys() - given})
         features = Tokens(model, settings.resolution)
         with torch.random.fork_rng([]):
-            torch.manual_seed(settings.seed)
+            torch.default_generator.manual_seed(settings.seed)  # the CPU's alone
             network = Network(features.model.dim, len(data.data.classes))
         if starter:
             network.load_state_dict(starter.part("network").tensors, strict=False)

@@ -6,6 +6,8 @@ query is the table, so faiss needs nothing of our quantisers but their codes.
 
 import logging
 import math
+import os
+import sys
 import threading
 from typing import Any, Protocol
 
@@ -20,6 +22,16 @@ from brgpu.retrieval.store.vectors import scan_codes
 _GPU_K = 2048  # the most results that faiss's GPU index gives for a query
 
 log = logging.getLogger("brgpu")
+
+
+def _after_fork() -> None:
+    """faiss has an OpenMP of its own, whose threads a forked child would wait for in vain."""
+    if faiss := sys.modules.get("faiss"):
+        faiss.omp_set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Scanner(Protocol):
@@ -110,6 +122,10 @@ def _query(tables: Tensor) -> np.ndarray[Any, Any]:
 
 def make_scanner(codes: Column, device: torch.device) -> Scanner | None:
     """faiss on this device, if it is installed for it and agrees with our own kernel."""
+    if sys.platform != "linux":
+        # On macOS and Windows, faiss and torch each bring a copy of LLVM's OpenMP, which aborts
+        # the process when it meets another. So faiss is not even imported there.
+        return None
     try:
         import faiss
     except ImportError:
