@@ -1,8 +1,8 @@
 """`brgpu train`, `brgpu detect` and `brgpu evaluate`."""
 
 import math
-from collections.abc import Callable, Iterable
-from itertools import chain
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option
 
 import brgpu
 from brgpu.app.common import DeviceName, Force, Json, print_json, print_row, speaks, under_torchrun
+from brgpu.errors import BrgpuError
 
 Model = Annotated[Path, Argument(help="A saved detector.")]
 Data = Annotated[Path, Argument(help="A VOC folder, a COCO JSON file or a YOLO data.yaml.")]
@@ -45,17 +46,54 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
     return options
 
 
-def _pictures(paths: list[Path] | None, choose: Callable[["brgpu.Index"], Iterable[Any]]) -> Any:
-    """`paths`, with each index among them replaced by what `choose` takes from it."""
-    from brgpu.retrieval.store.catalogue import NAME
+class _Pictures:
+    """`paths`, with each index among them replaced by the hits that `choose` takes from it."""
 
-    if not any((path / NAME).exists() for path in paths or ()):
-        return paths
-    groups = [
-        choose(brgpu.Index.open(path, device="cpu")) if (path / NAME).exists() else [path]
-        for path in paths or ()
-    ]
-    return chain.from_iterable(groups)
+    def __init__(
+        self, paths: list[Path], choose: Callable[["brgpu.Index"], Iterable["brgpu.Hit"]]
+    ) -> None:
+        from brgpu.retrieval.store.catalogue import NAME
+
+        self._paths = paths
+        self._hits = {
+            path: choose(brgpu.Index.open(path, device="cpu"))
+            for path in paths
+            if (path / NAME).exists()
+        }
+        self._gone: dict[Path, set[str]] = {path: set() for path in self._hits}
+
+    @property
+    def has_index(self) -> bool:
+        return bool(self._hits)
+
+    def sources(self) -> Iterable["Path | brgpu.Hit"]:
+        """The paths and the hits whose files are there. An index is read as it goes."""
+        return self._with_hits() if self.has_index else self._paths
+
+    def _with_hits(self) -> Iterator["Path | brgpu.Hit"]:
+        for path in self._paths:
+            yield from self._present(path) if path in self._hits else [path]
+
+    def _present(self, index: Path) -> Iterator["brgpu.Hit"]:
+        any_present = False
+        for hit in self._hits[index]:
+            if os.path.isfile(hit):
+                any_present = True
+                yield hit
+            elif hit.path is not None:
+                self._gone[index].add(hit.path)
+        if not any_present:
+            self.check_none_gone()
+            raise BrgpuError(f"The index {index} has no files to look at; index your photos again.")
+
+    def check_none_gone(self) -> None:
+        """It is an error if a file of the hits so far has moved, changed or been deleted."""
+        for index, gone in self._gone.items():
+            if gone:
+                raise BrgpuError(
+                    f"The index {index} names files that are gone or changed ({len(gone)}, such as "
+                    f"{min(gone)}); index the photos again, where they are now."
+                )
 
 
 def train(
@@ -105,16 +143,18 @@ def train(
         if classes
         else data
     )
-    print_row(
-        f"{len(data)} images; boxes: "
-        + ", ".join(f"{name} {n}" for name, n in data.counts().items())
-    )
+    unlabelled = f" and {len(data.unlabelled)} unlabelled" if data.unlabelled else ""
+    boxes = ", ".join(f"{name} {n}" for name, n in data.counts().items())
+    print_row(f"{len(data)} images{unlabelled}; boxes: {boxes}")
+    pictures = _Pictures(background or [], lambda index: index.sample(BACKGROUND))
+    photos = list(pictures.sources())
+    pictures.check_none_gone()
     detector = brgpu.Detector.train(
         data,
         classes=data.classes if classes else None,
-        background=_pictures(background, lambda index: index.sample(BACKGROUND)),
-        val=val,
-        val_split=val_split,
+        background=photos,
+        val=val and brgpu.Dataset.resolve(val, val_split, training=False, frame=frame),
+        val_split=None if val else val_split,
         device=device,
         **options,
     )
@@ -142,6 +182,9 @@ def detect(
         Literal["coco", "voc", "yolo"] | None, Option(help="Save the boxes in this format.")
     ] = None,
     out: Annotated[Path | None, Option(help="The folder for --export.")] = None,
+    empty: Annotated[
+        bool, Option("--empty", help="Also export pictures without a detection, as background.")
+    ] = False,
     assignments: Assignments = None,
     force: Force = False,
     device: DeviceName = None,
@@ -152,6 +195,8 @@ def detect(
         raise BadParameter("Give --threshold or --all, not both.")
     if (export is None) != (out is None):
         raise BadParameter("Give --export and --out together.")
+    if empty and not export:
+        raise BadParameter("--empty needs --export.")
     from brgpu.datasets.export import check_target
     from brgpu.pictures.save import save_drawing
     from brgpu.storage.names import Names
@@ -161,12 +206,12 @@ def detect(
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
     names, kept = Names(), []
     query = concept and brgpu.Concept.load(concept)
-    images = _pictures(paths, lambda index: index.search(query, k) if query else index.items())
-    if query and images is paths:
+    pictures = _Pictures(paths, lambda index: index.search(query, k) if query else index.items())
+    if query and not pictures.has_index:
         raise BadParameter("--concept needs an index among the paths.")
     for found in detector.stream(
-        images,
-        skip=images is not paths,
+        pictures.sources(),
+        skip=pictures.has_index,
         threshold=-math.inf if every else threshold,
         distributed=under_torchrun(),
     ):
@@ -180,9 +225,10 @@ def detect(
             print_row(found.path, *cells, *when)
     if export and out and speaks():
         # It was checked above; what is there now can only be this run's drawings.
-        brgpu.Dataset.from_detections(kept, detector).export(out, export, force=True)
+        brgpu.Dataset.from_detections(kept, detector, empty=empty).export(out, export, force=True)
     if as_json and speaks():
         print_json([found.record() for found in kept])
+    pictures.check_none_gone()  # only now, so that the results for the other files are kept
 
 
 def evaluate(
@@ -194,6 +240,13 @@ def evaluate(
     ] = None,
     metric: Annotated[str, Option(help="voc07 (11 points), voc10 (all points) or coco.")] = "voc07",
     plot: Annotated[Path | None, Option(help="Draw precision against recall in this .png.")] = None,
+    unlabelled: Annotated[
+        Literal["background", "skip"] | None,
+        Option(help="What images without a label file are, if they are many."),
+    ] = None,
+    include_training: Annotated[
+        bool, Option("--include-training", help="Also measure on images that it was trained on.")
+    ] = False,
     force: Force = False,
     frame: Frame = None,
     assignments: Assignments = None,
@@ -206,9 +259,8 @@ def evaluate(
     if plot:
         check_target(plot, force)
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
-    result = detector.evaluate(
-        brgpu.Dataset.resolve(dataset, split, training=False, frame=frame), metric=metric
-    )
+    data = brgpu.Dataset.resolve(dataset, split, training=False, frame=frame, unlabelled=unlabelled)
+    result = detector.evaluate(data, metric=metric, include_training=include_training)
     if plot:
         save_picture(result.plot(), plot, force=force)
     record = result.record()
@@ -222,3 +274,5 @@ def evaluate(
         print_row(f"{name:{width}}  {value:.4f}  {counts}")
     print_row(f"{f'mAP ({metric})':{width}}  {result.map:.4f}")
     print_row(f"{'calls per image':{width}}  {result.calls_per_image:.0f}")
+    left_out = f" ({result.left_out} training images left out)" if result.left_out else ""
+    print_row(f"{'images':{width}}  {result.images}{left_out}")

@@ -67,7 +67,7 @@ def check_target(folder: PathLike, kind: str, force: bool) -> None:
         raise BrgpuError(f"{images} holds other files; choose another folder.")
 
 
-def _reads_alike_everywhere(image: Image.Image, path: str) -> bool:
+def reads_alike_everywhere(image: Image.Image, path: str) -> bool:
     """Tell whether tools that know nothing of EXIF, alpha or deep colour see what we see."""
     if image.format not in ("JPEG", "MPO", "PNG") or image.mode not in ("RGB", "L", "P"):
         return False
@@ -87,7 +87,7 @@ def _save(source: Source, stem: Path, suffix: str | None, *, hashed: bool) -> _S
         if not os.path.exists(path := os.fspath(source)):
             raise MissingError(f"There is no image {path} to export.")
         with opened(path) as image:
-            copyable = _reads_alike_everywhere(image, path)
+            copyable = reads_alike_everywhere(image, path)
             large = image.width * image.height > _LARGE
             as_jpeg = image.format in _LOSSY and (copyable or large)
         if as_jpeg and path.endswith(".jpeg"):

@@ -1,10 +1,11 @@
 """The Lightning data module: a training set, with its features and boxes as a search sees them."""
 
+import logging
 import os
 import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,21 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from brgpu.datasets.contents import among, stamp
 from brgpu.datasets.dataset import Dataset
+from brgpu.detection.arguments import Images, check_classes, check_dataset
 from brgpu.detection.features import Features
+from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import BACKGROUND
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import Source, expand, in_background, load_image, longest_side
+from brgpu.images.load import Source, expand, in_background
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.cache import cache_folder
 
 _VALIDATION_NEGATIVES = 1000  # section 6.1
-_REMEMBERED = 200
 _MEMORY = 6 * 2**30  # of maps; the rest wait in a file until they are drawn
+
+log = logging.getLogger("brgpu")
 
 
 def with_few_negatives(data: Dataset, classes: Sequence[str], seed: int) -> Dataset:
@@ -42,8 +45,10 @@ class DetectorDataModule(pl.LightningDataModule):
     Args:
         data, split: The training set, or its path and split.
         classes: The classes to learn; by default all that have a box.
-        background: Unlabelled photos, as `Detector.detect` takes them, mostly without the classes.
-        val, val_split: A validation set, for `val_map`.
+        background: Unlabelled photos, as `Detector.detect` takes them. The training set's own
+            images without a label file are added to them.
+        val, val_split: A validation set, for `val_map` and calibration. Training images in it are
+            left out.
     """
 
     def __init__(
@@ -52,45 +57,67 @@ class DetectorDataModule(pl.LightningDataModule):
         *,
         split: str | None = None,
         classes: Sequence[str] | None = None,
-        background: Any = None,
+        background: Images | None = None,
         val: Dataset | PathLike | None = None,
         val_split: str | None = None,
     ) -> None:
         super().__init__()
-        data = Dataset.resolve(data, split, training=True)
-        classes = [classes] if isinstance(classes, str) else classes
-        self.data = data.only(classes or [name for name, n in data.counts().items() if n])
+        data = Dataset.resolve(check_dataset(data), split, training=True)
+        with_boxes = [name for name, count in data.counts().items() if count]
+        self.data = data.only(check_classes(classes) or with_boxes)
         if empty := [name for name, n in self.data.counts().items() if not n]:
             raise BrgpuError(f"There is no box of class '{empty[0]}' to train on.")
         if not self.data.classes:
             raise BrgpuError("The dataset has no boxes to train on.")
-        self.val = None if val is None else Dataset.resolve(val, val_split, training=False)
+        self.val = None
+        if val is not None:
+            self.val = Dataset.resolve(check_dataset(val), val_split, training=False)
+            self.leave_out_of_val(self.seen)
+        elif val_split is not None:
+            raise BrgpuError("val_split chooses a split of val, so give val too.")
         self._background = list(expand(background))
-        self.feed: Callable[[], Iterator[Any]] = lambda: iter(())  #: set by the module
+        self._unlabelled = [(image, True) for image in data.unlabelled]
+        self.feed: Callable[[], Iterable[Any]] = tuple  #: set by the module
+
+    @cached_property
+    def seen(self) -> SeenImages:
+        """What a detector remembers of the labelled images."""
+        return SeenImages.of(self.data)
+
+    def leave_out_of_val(self, seen: SeenImages) -> None:
+        """Keep these training images out of the validation set."""
+        if self.val is None:
+            return
+        count = len(self.val)
+        self.val = seen.leave_out(self.val, self.data.classes, "Give other images as val, or none.")
+        if left_out := count - len(self.val):
+            log.warning("Left out %d of %d validation images: it trains on them.", left_out, count)
 
     def background(self, seed: int) -> list[Source]:
-        """Some background photos, less any labelled ones. Only a named file must be readable."""
-        drawn = random.Random(seed).sample(self._background, min(BACKGROUND, len(self._background)))
-        loaded = in_background(lambda s: load_image(s, longest_side(32)), (s for s, _ in drawn))  # type: ignore[arg-type]
+        """Some unlabelled photos. A file that was named must be readable, and so must some."""
+        pool = self._background + self._unlabelled
+        drawn = random.Random(seed).sample(pool, min(BACKGROUND, len(pool)))
+        if not drawn:
+            return []
+        labelled = self.seen | SeenImages.of(self.val) if self.val else self.seen
+        checked = in_background(labelled.holds, (source for source, _ in drawn))  # type: ignore[arg-type]
         usable: list[Any] = []
-        for (source, in_folder), result in zip(drawn, loaded, strict=True):
-            if not isinstance(result, ImageError):
+        errors = []
+        for (source, in_folder), result in zip(drawn, checked, strict=True):
+            if isinstance(result, ImageError):
+                if not in_folder and isinstance(source, str | Path):
+                    raise result
+                errors.append(result)
+            elif not result:
                 usable.append(source)
-            elif not in_folder and isinstance(source, str | Path):
-                raise result
-        labelled = [*self.data.images, *(self.val.images if self.val else ())] if usable else []
-        twins = compress(labelled, among(labelled, map(stamp, usable)))
-        known = among(usable, map(stamp, twins))
-        return [image for image, taught in zip(usable, known, strict=True) if not taught]
+        if errors and len(errors) == len(drawn) and self._background:
+            raise BrgpuError(f"No background photo can be read; the first was {errors[0]}")
+        return usable
 
     @property
     def origin(self) -> dict[str, Any]:
-        """What a detector remembers of its training set: COCO's ids, and a sample of the files."""
-        sample = self.data.images[:: -(-len(self.data) // _REMEMBERED)]
-        return {
-            "category_ids": self.data.category_ids,
-            "files": [*map(list, filter(None, map(stamp, sample)))],
-        }
+        """The facts about its training set that a detector keeps."""
+        return {"category_ids": self.data.category_ids}
 
     def background_maps(self, features: Features, seed: int) -> list[Tensor]:
         """The features of `background`."""
@@ -138,7 +165,7 @@ class DetectorDataModule(pl.LightningDataModule):
         return torch.cat([boxes, torch.tensor(facts).view(-1, 2)], 1)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.feed()
+        return iter(self.feed())
 
     def train_dataloader(self) -> "DetectorDataModule":
         """Itself: each pass over it is a new round."""

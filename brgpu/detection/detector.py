@@ -1,32 +1,37 @@
 """The detector that users hold."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from itertools import tee
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from brgpu.datasets.contents import among
-from brgpu.datasets.dataset import Dataset
+from brgpu.datasets.dataset import Dataset, Unlabelled
+from brgpu.detection.arguments import Images, check_dataset, check_path
+from brgpu.detection.checkpoint import opened_detector
 from brgpu.detection.features import Features
+from brgpu.detection.isolation import isolated
 from brgpu.detection.neural.ranking import NeuralRanking
+from brgpu.detection.reading import Input, Picture, Skipped, read_pictures, without_skipped
 from brgpu.detection.results import Detections, Evaluation, score_detections
 from brgpu.detection.search import Leaves, search
+from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import SEARCH_SETTINGS, Settings
+from brgpu.detection.suppression import collect_detections
 from brgpu.detection.svm.ranking import Ranker, Ranking, TaskMap
 from brgpu.detection.svm.words import WordMaps
 from brgpu.detection.tokens import Tokens
 from brgpu.devices import Device, choose_device
-from brgpu.errors import BrgpuError, ImageError
-from brgpu.features.batches import chunks, extract_stream, shrinking
+from brgpu.errors import BrgpuError
+from brgpu.features.batches import chunks, shrinking
 from brgpu.features.team import gathered
 from brgpu.images.decode import Size
-from brgpu.images.load import expand, is_path, is_whole_video, pictures
-from brgpu.metrics.boxes import iou
+from brgpu.images.load import expand, is_path
 from brgpu.metrics.precision import check_metric
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
@@ -36,7 +41,13 @@ log = logging.getLogger("brgpu")
 
 
 class Detector:
-    """Finds objects of the classes it was trained on. Make one with `train` or `load`."""
+    """Finds objects of the classes it was trained on. Make one with `train` or `load`.
+
+    Attributes:
+        classes: The names of its classes.
+        origin: Facts about its training set, such as COCO's "category_ids".
+        seen: The labelled images that it was trained on, which `evaluate` leaves out.
+    """
 
     def __init__(
         self,
@@ -44,9 +55,13 @@ class Detector:
         features: Features,
         ranking: Ranking | NeuralRanking,
         origin: dict[str, Any] | None = None,
+        seen: SeenImages | None = None,
     ) -> None:
-        self.classes, self.features, self.ranking = list(classes), features, ranking
-        self.origin = origin or {}  #: see `DetectorDataModule.origin`
+        self.classes = list(classes)
+        self.features = features
+        self.ranking = ranking
+        self.origin = origin or {}
+        self.seen = seen or SeenImages()
 
     @property
     def settings(self) -> Settings:
@@ -65,22 +80,34 @@ class Detector:
         *,
         split: str | None = None,
         classes: Sequence[str] | None = None,
-        background: Any = None,
+        background: Images | None = None,
         val: Dataset | PathLike | None = None,
         val_split: str | None = None,
         device: Device = None,
         **options: Any,
     ) -> "Detector":
-        """Train on a dataset or its path. `options` are those of `DetectorModule`.
+        """Train a detector. No generator or other state of the process is changed.
 
-        If `c` is a list, one detector is trained for each value, and the best on `val` is returned.
+        Args:
+            data, split: The training set, or its path and split.
+            classes: The classes to learn; by default all that have a box.
+            background: Unlabelled photos from where it will be used. They may hold the objects.
+            val, val_split: Images to calibrate the scores on, less any training images.
+            device: By default CUDA if there is one.
+            options: Those of `DetectorModule`. If `c` is a list, one detector is trained for each
+                value, and the best on `val` is returned.
         """
-        from brgpu.detection.training import train
+        feeding: dict[str, object] = {"split": split, "classes": classes, "background": background}
+        feeding |= {"val": val, "val_split": val_split}
+        chosen = choose_device(device)
+        with isolated(chosen):
+            from brgpu.detection.training import train
 
-        feed = {"split": split, "classes": classes, "background": background}
-        return train(
-            data, feed | {"val": val, "val_split": val_split}, choose_device(device), options
-        )
+            return train(data, feeding, chosen, options)
+
+    def with_ranking(self, ranking: Ranking | NeuralRanking) -> "Detector":
+        """The same detector with another ranking function."""
+        return Detector(self.classes, self.features, ranking, self.origin, self.seen)
 
     def searching(self, **options: Any) -> "Detector":
         """The same detector with other search settings, such as `max_calls` or `stop`."""
@@ -88,12 +115,7 @@ class Detector:
             raise BrgpuError(
                 f"After training, only {', '.join(SEARCH_SETTINGS)} can be set, not {min(fixed)}."
             )
-        return Detector(
-            self.classes,
-            self.features,
-            replace(self.ranking, settings=self.settings.changed(**options)),
-            self.origin,
-        )
+        return self.with_ranking(replace(self.ranking, settings=self.settings.changed(**options)))
 
     def bundle(self) -> Bundle:
         """All that it knows."""
@@ -101,6 +123,7 @@ class Detector:
         bundle.settings["origin"] = self.origin
         bundle.put("features", self.features.bundle())
         bundle.put("ranking", self.ranking.bundle())
+        bundle.put("seen", self.seen.bundle())
         return bundle
 
     @classmethod
@@ -109,19 +132,27 @@ class Detector:
     ) -> "Detector":
         """The inverse of `bundle`."""
         settings = Settings(**bundle.settings["settings"])
-        classes, features = bundle.settings["classes"], bundle.part("features")
-        origin = bundle.settings.get("origin")  # format version 1 has none
+        origin = bundle.settings.get("origin", {})  # format version 1 has none
+        seen = SeenImages(sampled_files=frozenset(map(tuple, origin.get("files", ()))))
+        if "seen" in bundle.settings:
+            seen |= SeenImages.from_bundle(bundle.part("seen"))
+        ranking: Ranking | NeuralRanking
+        features: Features
         if settings.ranker == "neural":
-            neural = NeuralRanking.from_bundle(bundle.part("ranking"), settings)
-            return cls(
-                classes, Tokens.from_bundle(features, neural.box_limits.device), neural, origin
-            )
-        ranking = Ranking.from_bundle(bundle.part("ranking"), settings, ranker, task_map)
-        return cls(classes, WordMaps.from_bundle(features), ranking, origin)
+            ranking = NeuralRanking.from_bundle(bundle.part("ranking"), settings)
+            features = Tokens.from_bundle(bundle.part("features"), ranking.box_limits.device)
+        else:
+            ranking = Ranking.from_bundle(bundle.part("ranking"), settings, ranker, task_map)
+            features = WordMaps.from_bundle(bundle.part("features"))
+        return cls(bundle.settings["classes"], features, ranking, origin, seen)
+
+    def __reduce__(self) -> tuple[Callable[..., "Detector"], tuple[object, ...]]:
+        """A pickle or a copy holds what a file does, and follows `torch.load`'s `map_location`."""
+        return self.from_bundle, (self.bundle(), *self.ranking.own)
 
     def save(self, path: PathLike) -> None:
         """Write one file, atomically. Only another detector is ever replaced."""
-        self.bundle().save(path, "detector")
+        self.bundle().save(check_path(path), "detector")
 
     @classmethod
     def load(
@@ -132,8 +163,11 @@ class Detector:
         ranker: Ranker | None = None,
         task_map: TaskMap | None = None,
     ) -> "Detector":
-        """Read a detector. A file holds no code: give your own `ranker` or `task_map` again."""
-        with Bundle.opened(path, "detector") as bundle:
+        """Read a saved detector, or a Lightning checkpoint of a `DetectorModule`.
+
+        A file holds no code: give your own `ranker` or `task_map` again.
+        """
+        with opened_detector(check_path(path)) as bundle:
             return cls.from_bundle(bundle.to(choose_device(device)), ranker, task_map)
 
     @torch.no_grad()
@@ -145,41 +179,11 @@ class Detector:
         with torch.autocast(self.device.type, enabled=False):  # a caller's would coarsen the boxes
             survey = self.ranking.survey([m.to(self.device) for m in maps])
             leaves = strategy(settings.partition, survey.spaces, survey.score, settings.limits)
-            images, (classes, boxes) = survey.images[leaves.lanes], survey.name(leaves)
-        calls = leaves.calls.view(len(maps), -1).sum(1).tolist()
-        left = leaves.unfinished.view(len(maps), -1).amax(1).tolist()
-        scale = torch.tensor(sizes, device=self.device)[images].tile(2)
-        boxes = (boxes / survey.spaces[leaves.lanes, :2].tile(2)).clamp(0, 1) * scale
-        order = leaves.scores.argsort(descending=True, stable=True)
-        order = order[images[order].argsort(stable=True)]
-        counts = torch.bincount(images, minlength=len(maps)).tolist()
-        columns = (
-            v[order].cpu().split(counts)
-            for v in (boxes, leaves.scores, classes, leaves.found_after)
-        )
-        found = []
-        for n, size, rest, box, score, label, after in zip(
-            calls, sizes, left, *columns, strict=True
-        ):
-            first = _distinct(box, label, self.settings.overlap)
-            score = score.where(first, score - self.settings.penalty)
-            keep = score.argsort(descending=True, stable=True)[: int(score.isfinite().sum())]
-            found.append(
-                Detections(
-                    box[keep],
-                    score[keep],
-                    [self.classes[i] for i in label[keep].tolist()],
-                    n,
-                    after[keep],
-                    size=size,
-                    unfinished=rest,
-                )
-            )
-        return found
+            return collect_detections(survey, leaves, sizes, self.classes, settings)
 
     def stream(
         self,
-        images: Any,
+        images: Images,
         *,
         threshold: float | None = None,
         distributed: bool = False,
@@ -187,25 +191,29 @@ class Detector:
     ) -> Iterator[Detections]:
         """`detect`, yielding each result as soon as its batch is done.
 
-        An iterator of images is read as it goes. With `skip`, no bad file is an error.
+        An iterator of images is read as it goes. With `skip`, a bad file is skipped even if it is
+        named. It is always an error if every input is skipped.
         """
         least = self.settings.threshold if threshold is None else threshold
+        if not isinstance(least, Real | Tensor) or math.isnan(least):
+            raise BrgpuError(f"threshold must be a number, not {least!r}.")
+        if images is None:
+            raise BrgpuError("There is nothing to detect in: images is None.")
         with gathered(distributed, self.device) as team:
-            same = team.device == self.device
-            own = (
-                self if same else self.from_bundle(self.bundle().to(team.device), *self.ranking.own)
-            )
-            team.jobs = {"detect": own._job}
+            local = self
+            if team.device != self.device:
+                local = self.from_bundle(self.bundle().to(team.device), *self.ranking.own)
+            team.jobs = {"detect": local._job}
             if not team.leads:
                 team.serve()
                 return
-            sources: Iterable[Any] = ((s, flag or skip) for s, flag in expand(images, video=True))
+            inputs: Iterable[Input] = (
+                Input(source, in_folder or skip) for source, in_folder in expand(images, video=True)
+            )
             if not isinstance(images, Iterator):  # a missing folder is then named at once
-                sources = progress(list(sources), "Detecting")
-            for _, found in team.map("detect", sources, lambda pair: is_whole_video(pair[0])):
-                if isinstance(found, ImageError):
-                    log.warning("Skipped %s", found)
-                    continue
+                inputs = progress(list(inputs), "Detecting")
+            results = (result for _, result in team.map("detect", inputs, Input.is_video))
+            for found in without_skipped(results):
                 if found.unfinished >= max(least, self.settings.limits.sure):
                     log.warning(
                         "%s: the search ran out of calls with more to find; raise max_calls.",
@@ -213,31 +221,20 @@ class Detector:
                     )
                 yield found.above(least)
 
-    def _job(self, sources: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-        """Each image's or video frame's detections, or why a file in a folder was skipped."""
-        features = self.features
-        own, loading = tee(
-            (n, *view)
-            for n, (source, flag) in sources
-            for view in pictures(source, flag, features.fit_size)
-        )
-        results = extract_stream(
-            features.extract, (view[2] for view in loading), features.fit_size, self.device
-        )
-        pairs = (((n, s, flag), r) for (n, s, _, flag), r in zip(own, results, strict=True))
-        for batch in chunks(pairs, self.ranking.images_per_batch):
-            good = [result for _, result in batch if not isinstance(result, ImageError)]
-            found = iter(self._find_all([(maps[0], photo.size) for photo, maps in good]))
-            for (number, source, in_folder), result in batch:
-                if isinstance(result, ImageError):
-                    if not in_folder:
-                        raise result
-                    yield number, result
+    def _job(
+        self, inputs: Iterable[tuple[int, Input]]
+    ) -> Iterator[tuple[int, Detections | Skipped]]:
+        """Each image's or video frame's detections, or why it was skipped."""
+        for batch in chunks(read_pictures(inputs, self.features), self.ranking.images_per_batch):
+            found = iter(self._find_all([(p.map, p.size) for p in batch if isinstance(p, Picture)]))
+            for picture in batch:
+                if isinstance(picture, Skipped):
+                    yield picture.number, picture
                     continue
-                path, boxes = os.fspath(source) if is_path(source) else None, next(found)
-                if not (in_folder and result[0].drawn):
-                    time = getattr(source, "time", None) if path else None
-                    yield number, replace(boxes, image=source, path=path, time=time)
+                source = picture.source
+                path = os.fspath(source) if is_path(source) else None
+                time = getattr(source, "time", None) if path else None
+                yield picture.number, replace(next(found), image=source, path=path, time=time)
 
     def _find_all(
         self, images: list[tuple[Tensor, Size]], strategy: Callable[..., Leaves] = search
@@ -248,7 +245,7 @@ class Detector:
         return shrinking(work, images, len(images))
 
     def detect(
-        self, images: Any, *, threshold: float | None = None, distributed: bool = False
+        self, images: Images, *, threshold: float | None = None, distributed: bool = False
     ) -> list[Detections]:
         """One result for each image, in order. A video gives one for each sampled frame.
 
@@ -259,6 +256,9 @@ class Detector:
                 every box that the search reached.
             distributed: Every process that `torchrun` started makes this call, and helps. The
                 first gets all results, and the others none.
+
+        Raises:
+            BrgpuError: If a named file cannot be read, or every input is skipped.
         """
         return list(self.stream(images, threshold=threshold, distributed=distributed))
 
@@ -273,28 +273,32 @@ class Detector:
         return found
 
     def evaluate(
-        self, data: Dataset | PathLike, *, split: str | None = None, metric: str = "voc07"
+        self,
+        data: Dataset | PathLike,
+        *,
+        split: str | None = None,
+        metric: str = "voc07",
+        unlabelled: Unlabelled | None = None,
+        include_training: bool = False,
     ) -> Evaluation:
-        """AP of each class that the dataset has a box of, with `metric` voc07, voc10 or coco."""
+        """Measure the average precision of each class that the dataset has a box of.
+
+        Args:
+            data, split: The test set, or its path and split.
+            metric: "voc07", "voc10" or "coco".
+            unlabelled: Whether images without a label file are "background", or to "skip".
+            include_training: Also measure on images that it was trained on. By default they are
+                left out and counted, and it is an error if no others remain.
+        """
         check_metric(metric)
-        data = Dataset.resolve(data, split, training=False)
-        found = self.detect_dataset(data)
-        if seen := sum(among(data.images, self.origin.get("files", ()))):
-            log.warning(
-                "It was trained on %d or more of these images, so its AP is too high.", seen
-            )
-        return score_detections(found, data, self.classes, metric)
-
-
-def _distinct(boxes: Tensor, labels: Tensor, overlap: float) -> Tensor:
-    """Greedy suppression among sorted boxes: single boxes overlap more than their sets need to.
-
-    torchvision has it too, but importing that would add a second to every `brgpu detect`.
-    """
-    clash = (iou(boxes.numpy(), boxes.numpy()) > overlap) & (labels[:, None] == labels).numpy()
-    keep = torch.ones(len(boxes), dtype=torch.bool)
-    flags = keep.numpy()
-    for i in (clash.sum(1) > 1).nonzero()[0]:
-        if flags[i]:
-            flags[i + 1 :] &= ~clash[i, i + 1 :]
-    return keep
+        data = Dataset.resolve(check_dataset(data), split, training=False, unlabelled=unlabelled)
+        used = data
+        if not include_training:
+            advice = "Give others, or take them in with --include-training (include_training=True)."
+            used = self.seen.leave_out(data, self.classes, advice)
+        if left_out := len(data) - len(used):
+            log.warning("Left out %d of %d images, which it was trained on.", left_out, len(data))
+            if self.seen.is_sample:
+                log.warning("This older detector knows only a sample of those; train it again.")
+        result = score_detections(self.detect_dataset(used), used, self.classes, metric)
+        return replace(result, left_out=left_out)

@@ -33,6 +33,19 @@ def _moved(value: Any, device: torch.device) -> Any:
     return value
 
 
+def _check_parts(ranker: object, task_map: object, vocabulary: object) -> None:
+    if not isinstance(ranker, str | None) and not (
+        hasattr(ranker, "fit") and hasattr(ranker, "score")
+    ):
+        raise BrgpuError(f"ranker is a name, or an object with fit and score, not {ranker!r}.")
+    if not isinstance(task_map, str | None) and not callable(task_map):
+        raise BrgpuError(f"task_map is a name or a function, not {task_map!r}.")
+    if not isinstance(vocabulary, Features | None):
+        raise BrgpuError(
+            f"vocabulary is another detector's .features, not {type(vocabulary).__name__}."
+        )
+
+
 class DetectorModule(pl.LightningModule):
     """Trains a detector on a `DetectorDataModule`, under any `Trainer`.
 
@@ -58,6 +71,7 @@ class DetectorModule(pl.LightningModule):
         **options: Any,
     ) -> None:
         super().__init__()
+        _check_parts(ranker, task_map, vocabulary)
         self._own = (
             (None if isinstance(ranker, str) else ranker),
             (task_map if callable(task_map) else None),
@@ -122,6 +136,8 @@ class DetectorModule(pl.LightningModule):
         if stage == "fit" and not self._learner.detector:
             self._learner.plan(self._data, self._given, self.trainer.strategy.root_device)
             self.weights = self._learner.weights
+        if stage == "validate":
+            self._keep_val_unseen()
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         return self._learner.optimisers()
@@ -132,8 +148,17 @@ class DetectorModule(pl.LightningModule):
             raise BrgpuError(
                 f"The checkpoint has other classes: {', '.join(learner.detector.classes)}."
             )
-        learner.final, data.feed = None, self._feed
+        learner.final = None
+        data.feed = self._feed
+        self._keep_val_unseen()
         learner.start(data, self._ranks, self.device)
+        assert learner.detector
+        learner.detector.seen |= data.seen
+
+    def _keep_val_unseen(self) -> None:
+        """A checkpoint may have been trained on other images than the data module's."""
+        if (detector := self._learner.detector) and self._learner.round:
+            self._data.leave_out_of_val(detector.seen)
 
     @property
     def _epochs(self) -> int:
@@ -185,7 +210,8 @@ class DetectorModule(pl.LightningModule):
         checkpoint["brgpu"] = saved | self._learner.state()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint["brgpu"]
+        if (saved := checkpoint.get("brgpu")) is None:
+            raise BrgpuError("That is not a checkpoint of brgpu's DetectorModule.")
         self._adopt(
             Bundle(**saved["detector"]),
             self._trainer.strategy.root_device if self._trainer else self.device,

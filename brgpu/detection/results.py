@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -20,29 +21,52 @@ from brgpu.pictures.plots import line_plot
 
 @dataclass
 class Detections:
-    """What was found in one image, best first. In a notebook it shows as the picture."""
+    """What was found in one image, best first. In a notebook it shows as the picture.
 
-    boxes: Tensor  #: (n, 4) float32 xyxy, upright original pixels, from 0; on the CPU
-    scores: Tensor  #: (n,)
+    An index, a slice or a mask gives the same record with only those boxes.
+
+    Attributes:
+        boxes: (n, 4) float32 x0, y0, x1, y1 in upright original pixels, from 0; on the CPU.
+        scores: (n,) float32.
+        labels: The n class names.
+        calls: The number of sets that were scored, over all classes.
+        found_after: (n,) the sets that a box's own search had scored when it was found.
+        image, path: What was searched, and its file if it has one.
+        size: The upright original's width and height.
+        time: In a video, when the frame is shown, in seconds.
+        unfinished: The best score among the sets that the budget left unsplit.
+    """
+
+    boxes: Tensor
+    scores: Tensor
     labels: list[str]
-    calls: int  #: sets scored, over all classes
-    found_after: Tensor  #: (n,) sets that a box's own search had scored when it was found
+    calls: int
+    found_after: Tensor
     image: Source | None = field(default=None, repr=False)
     path: str | None = None
-    size: Size = (0, 0)  #: the upright original's width and height
-    time: float | None = None  #: in a video, when the frame is shown, in seconds
-    unfinished: float = -math.inf  #: the best score among the sets that the budget left unsplit
+    size: Size = (0, 0)
+    time: float | None = None
+    unfinished: float = -math.inf
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __getitem__(self, which: int | slice | list[int] | list[bool] | Tensor) -> "Detections":
+        rows = torch.arange(len(self))[which].view(-1)
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            scores=self.scores[rows],
+            labels=[self.labels[row] for row in rows.tolist()],
+            found_after=self.found_after[rows],
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Detections) and self.record() == other.record()
+
     def above(self, threshold: float) -> "Detections":
         """Only the boxes that score at least `threshold`."""
-        n = int((self.scores >= threshold).sum())
-        cut: dict[str, Any] = {
-            k: getattr(self, k)[:n] for k in ("boxes", "scores", "labels", "found_after")
-        }
-        return replace(self, **cut)
+        return self[self.scores >= threshold]
 
     def record(self) -> dict[str, Any]:
         """As a JSON-ready row."""
@@ -64,14 +88,25 @@ class Detections:
 
 @dataclass
 class Evaluation:
-    """Average precision from 0 to 1."""
+    """How well a detector did on a dataset.
+
+    Attributes:
+        metric: "voc07", "voc10" or "coco".
+        map: The mean of `ap`.
+        ap: Each class's average precision, from 0 to 1.
+        calls_per_image: The mean number of sets that were scored.
+        ranked: By class, every detection, best first, judged at an IoU of 0.5.
+        images: The number of images that were measured on.
+        left_out: The number of further images that were left out, as training images.
+    """
 
     metric: str
     map: float
     ap: dict[str, float]
     calls_per_image: float
-    #: By class: every detection, best first, judged at an IoU of 0.5.
     ranked: dict[str, Ranked] = field(default_factory=dict, repr=False, compare=False)
+    images: int = 0
+    left_out: int = 0
 
     def record(self) -> dict[str, Any]:
         """As JSON-ready values, with each class's number of boxes and its recall."""
@@ -99,4 +134,4 @@ def score_detections(
     ranked, calls = rank_detections(found, data, classes), sum(f.calls for f in found) / len(found)
     coco = metric == "coco"
     ap = coco_precisions(found, data, classes) if coco else class_precisions(ranked, metric)
-    return Evaluation(metric, sum(ap.values()) / len(ap), ap, calls, ranked)
+    return Evaluation(metric, sum(ap.values()) / len(ap), ap, calls, ranked, len(found))

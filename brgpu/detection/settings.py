@@ -1,9 +1,12 @@
 """Everything that can be chosen about a detector."""
 
 import math
+import os
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from brgpu.detection.partition import SCHEMES, Partition, make_partition
 from brgpu.detection.search import Limits
@@ -31,6 +34,27 @@ _POSITIVE = (
     "words planes sharpness leaf min_size tasks c negative_c images_per_round positives width "
     "steps batch"
 )
+
+
+def _plain(name: str, value: object, kind: object) -> object:
+    """A setting's value as the Python type that a file can hold, or an error."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if kind is str:
+        if not isinstance(value, str | os.PathLike):
+            raise BrgpuError(f"{name} must be a name, not {value!r}.")
+        return os.fspath(value)
+    if kind is bool:
+        if not isinstance(value, int) or value not in (0, 1):
+            raise BrgpuError(f"{name} must be True or False, not {value!r}.")
+        return bool(value)
+    if not isinstance(value, Real) or math.isnan(value):
+        raise BrgpuError(f"{name} must be a number, not {value!r}.")
+    if kind is float:
+        return float(value)
+    if not float(value).is_integer():
+        raise BrgpuError(f"{name} must be a whole number, not {value!r}.")
+    return math.trunc(value)
 
 
 @dataclass(frozen=True)
@@ -80,10 +104,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if field.type in (int, float) and not isinstance(getattr(self, field.name), Real):
-                raise BrgpuError(
-                    f"{field.name} must be a number, not {getattr(self, field.name)!r}."
-                )
+            value = _plain(field.name, getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(c for c in choices if c != "custom")

@@ -1,16 +1,11 @@
 """`Detector.train`: the Lightning module under a quiet `Trainer`."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
-from lightning_fabric.utilities.warnings import PossibleUserWarning
 
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.data import DetectorDataModule
@@ -42,37 +37,19 @@ class _Bar(pl.Callback):
         next(self.ticks, None)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence Lightning's advice, which is about a `Trainer` that the user never sees."""
-    loggers = {logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")}
-    levels = {logger: logger.level for logger in loggers}
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            warnings.filterwarnings("ignore", module="pytorch_lightning")
-            yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
-
-
 def _fit(module: DetectorModule, feed: DetectorDataModule, device: torch.device) -> Detector:
-    with _quiet():
-        pl.Trainer(
-            accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" else 1,
-            max_epochs=module.settings.rounds + 1,
-            limit_val_batches=0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            callbacks=[_Bar()],
-            plugins=[LightningEnvironment()],  # one process, even inside a SLURM job
-        ).fit(module, datamodule=feed)
+    pl.Trainer(
+        accelerator=device.type,
+        devices=[device.index] if device.type == "cuda" else 1,
+        max_epochs=module.settings.rounds + 1,
+        limit_val_batches=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        callbacks=[_Bar()],
+        plugins=[LightningEnvironment()],  # one process, even inside a SLURM job
+    ).fit(module, datamodule=feed)
     return module.detector
 
 
@@ -92,4 +69,9 @@ def train(
         return detector
     shared: dict[str, Any] = options | {"vocabulary": detector.features}
     others = (_fit(DetectorModule(**shared | choice), feed, device) for choice in grid[1:])
-    return max(chain([detector], others), key=lambda d: d.evaluate(held_out, metric="voc10").map)
+
+    def quality(candidate: Detector) -> float:
+        # The data module has left out the training images already.
+        return candidate.evaluate(held_out, metric="voc10", include_training=True).map
+
+    return max(chain([detector], others), key=quality)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -83,7 +83,12 @@ def _download(model: str, revision: str | None) -> Path:
 
     kept = is_writable(hub.constants.HF_HUB_CACHE)
     cache = None if kept else temporary_folder()
-    snapshot = partial(hub.snapshot_download, model, revision=revision, cache_dir=cache)
+    token: str | bool = False
+    with suppress(OSError):  # it is looked for in the home folder
+        token = hub.get_token() or False
+    snapshot: Callable[..., Any] = partial(
+        hub.snapshot_download, model, revision=revision, cache_dir=cache, token=token
+    )
     files = snapshot(allow_patterns=[f"*{end}" for end in _FILES], dry_run=True)
     if size := sum(file.file_size or 0 for file in files if file.will_download):
         term = "once" if kept else "for this run (set HF_HOME to a writable folder to keep it)"

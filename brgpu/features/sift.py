@@ -45,7 +45,8 @@ class DenseSIFT(nn.Module):
         if not sizes or min(*sizes, step) < 1:
             raise BrgpuError(f"Bin sizes and step must be positive, got {sizes} and {step}.")
         self.sizes, self.step, self.colour, self.root = tuple(sizes), step, colour, root
-        self._histograms = DenseSIFTDescriptor().get_gradient_histograms
+        with torch.random.fork_rng([]):  # its layers draw weights that it then overwrites
+            self._histograms = DenseSIFTDescriptor().get_gradient_histograms
 
     def _offset(self, size: int) -> int:
         return math.floor(1.5 * (max(self.sizes) - size))

@@ -212,8 +212,8 @@ def test_labelled_photos_are_no_background_and_no_fair_test(
     assert feed.background(0) == [unseen.images[1]]
     detector.evaluate(unseen.subset([0]))
     assert not caplog.text
-    detector.evaluate(scenes.subset([0, 1]))
-    assert "trained on 2 or more" in caplog.text
+    with pytest.raises(brgpu.BrgpuError, match="All 2 images to measure on are training images"):
+        detector.evaluate(scenes.subset([0, 1]))
 
 
 def test_an_option_that_would_do_nothing_is_refused():

@@ -159,9 +159,7 @@ class NeuralLearner(Learner):
         assert self.detector
         ranking, data = self._ranking, self._data.val or self._data.data.subset(self._held_out)
         ranking = NeuralRanking.from_bundle(ranking.bundle(), self.settings)
-        self.final = detector = Detector(
-            self.detector.classes, self.detector.features, ranking, self.detector.origin
-        )
+        self.final = detector = self.detector.with_ranking(ranking)
         if sum(data.counts().get(name, 0) for name in detector.classes) >= _LEAST_HELD_OUT:
             found = detector.detect_dataset(data)
             line, threshold = calibrate(rank_detections(found, data, detector.classes).values())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from brgpu.detection.overlap import max_overlap
 from brgpu.detection.partition import descend
@@ -17,6 +18,7 @@ from brgpu.svm.dual import Margins
 
 _VIOLATED = 0.03  # smaller violations are not worth a constraint
 _PER_LANE = 2  # new constraints for each lane and task: the worst
+_LIKELY = -0.5  # in an unlabelled image, a detection that scores more may be an object
 _JITTER = 0.15  # of a box's size, for the leaves that refinement learns from
 
 
@@ -29,6 +31,7 @@ class Truth:
     boxes: Tensor  #: (L, M, 4)
     counted: Tensor  #: (L, M) whether the box is a real object that is not to be ignored
     taught: Tensor  #: (L, M) whether its path is to give positive constraints
+    unboxed: Tensor  #: (L,) how many objects without a box it may hold; 0 if its image is labelled
 
 
 @dataclass
@@ -125,8 +128,32 @@ class Miner:
         classes = self.truth.classes[lanes[owners]]
         return {c: (x[classes == c], offsets[classes == c]) for c in classes.unique().tolist()}
 
+    def _ignore_likely_objects(self) -> None:
+        """In unlabelled images, give the ranker's first detections boxes that are to be ignored."""
+
+        truth = self.truth
+        lanes = truth.unboxed.nonzero()[:, 0]
+        if not len(lanes):
+            return
+        score = self.ranking.scorer(self.pyramid, truth.images[lanes], truth.classes[lanes])
+        limits = replace(self.ranking.settings.limits, stop=_LIKELY)
+        leaves = search(self.partition, self.spaces[lanes], score, limits)
+        owners = lanes[leaves.lanes]
+        found = self.partition.middle_box(leaves.sets)
+        by_lane = [found[owners == lane][:most] for lane, most in enumerate(truth.unboxed.tolist())]
+        boxes = pad_sequence(by_lane, batch_first=True)
+        flags = truth.counted.new_zeros(boxes.shape[:2])
+        self.truth = replace(
+            truth,
+            boxes=torch.cat([truth.boxes, boxes], 1),
+            counted=torch.cat([truth.counted, flags], 1),
+            taught=torch.cat([truth.taught, flags], 1),
+        )
+        self.points = self.partition.nearest_legal(self.truth.boxes, self.spaces[:, None])
+
     def violations(self) -> dict[int, Constraints]:
         """Search with the loss-augmented score f + Delta, and keep the negatives above 1."""
+        self._ignore_likely_objects()
         score = self.ranking.scorer(self.pyramid, self.truth.images, self.truth.classes)
         seen = []
 

@@ -31,7 +31,7 @@ class MiningBatch:
 
 
 class Rounds:
-    """Plans the rounds on loaded `data`. The maps of any `background` count as empty images."""
+    """Plans the rounds on loaded `data`. `background` holds the maps of unlabelled images."""
 
     def __init__(
         self, data: DetectorDataModule, background: list[Tensor], settings: Settings
@@ -47,6 +47,7 @@ class Rounds:
                 self._boxes[label][i, mirror] = rows[own, :5]
                 if settings.paper_protocol and (cut[own].any() or not rows[own, 4].all()):
                     self._barred[label].add(i)
+        self._most_boxes = torch.tensor([max(map(len, own.values())) for own in self._boxes])
         self._images = [[i for i, mirror in own if not mirror] for own in self._boxes]
         self._taught = [self._choose_positives(label) for label in range(len(self._boxes))]
 
@@ -115,7 +116,9 @@ class Rounds:
                 taught[lane, chosen] = True
         images, classes = torch.tensor(lanes).unbind(1)
         maps = [self._map(i, mirror) for i, mirror in views]
-        return maps, Truth(images, classes, rows[..., :4], rows[..., 4] > 0, taught)
+        unlabelled = torch.tensor([i >= len(self.data.data) for i, _ in views])[images]
+        unboxed = self._most_boxes[classes] * unlabelled
+        return maps, Truth(images, classes, rows[..., :4], rows[..., 4] > 0, taught, unboxed)
 
     def batches(self, number: int, ranks: Ranks) -> Iterator[MiningBatch]:
         """This rank's batches of a round, which do not depend on the number of ranks."""

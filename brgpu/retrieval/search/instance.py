@@ -23,7 +23,9 @@ class Verifier:
     def __init__(self, examples: Sequence[Source], device: torch.device) -> None:
         from kornia.feature import SIFTFeature
 
-        self._sift, self._device = SIFTFeature(_KEYPOINTS, device=device).eval(), device
+        with torch.random.fork_rng([]):  # its layers draw weights that it then overwrites
+            self._sift = SIFTFeature(_KEYPOINTS, device=device).eval()
+        self._device = device
         photos = in_background(lambda example: load_image(example, _FIT), examples)
         self._examples = [self._describe(photo) for photo in photos if isinstance(photo, Photo)]
 
