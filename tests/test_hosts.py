@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import brgpu
-from brgpu.retrieval import faiss_scan
+from brgpu.retrieval.search import faiss_scan
 from tests.helpers import ROOT, python
 
 FORKED = """
