@@ -17,7 +17,7 @@ from brgpu.datasets.entry import CategoryIds, Entry, check_boxes, require_pixels
 from brgpu.datasets.export import export
 from brgpu.datasets.formats import find_annotations
 from brgpu.errors import BrgpuError
-from brgpu.images.load import Source, as_list, image_size, is_path, is_still_file
+from brgpu.images.load import ImageLike, as_list, image_size, is_path, is_still_file
 from brgpu.storage.atomic import PathLike
 
 #: What is meant by an image without a label file: that it holds no object, or that it is left out.
@@ -49,7 +49,7 @@ class Dataset:
 
     def __init__(
         self,
-        images: Sequence[Source],
+        images: Sequence[ImageLike],
         boxes: Sequence[BoxesLike],
         labels: Sequence[Iterable[str | SupportsInt]],
         *,
@@ -84,7 +84,7 @@ class Dataset:
             log.warning("Boxes %s.", "; ".join(f"{what}: {n}" for what, n in mended.items()))
         self.classes = list(_in_order(entries) if classes is None else classes)
         self.category_ids = category_ids
-        self.unlabelled: list[Source] = []
+        self.unlabelled: list[ImageLike] = []
         self._evaluates_unlabelled = True
         if classes is None:
             self._merge_spellings()
@@ -266,7 +266,7 @@ class Dataset:
         return f"Dataset({len(self)} images{unlabelled}, boxes: {self.counts()})"
 
     @property
-    def images(self) -> list[Source]:
+    def images(self) -> list[ImageLike]:
         """Each image's path, or the image itself."""
         return [entry.image for entry in self.entries]
 

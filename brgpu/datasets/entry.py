@@ -12,7 +12,7 @@ from torch import Tensor
 from brgpu.datasets.boxes import MAX_SHARE, as_boxes
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import Size
-from brgpu.images.load import Source
+from brgpu.images.load import ImageLike
 
 CategoryIds = dict[str, int | str]
 
@@ -34,7 +34,7 @@ class Entry:
         scores: Each box's score, if a detector drew them.
     """
 
-    image: Source
+    image: ImageLike
     size: Size
     boxes: Tensor
     names: list[str]

@@ -15,7 +15,7 @@ from brgpu.datasets.writers import Exported, Texts, write_coco, write_voc, write
 from brgpu.errors import BrgpuError, ImageError, MissingError
 from brgpu.images.decode import opened, orientation
 from brgpu.images.load import (
-    Source,
+    ImageLike,
     in_background,
     is_path,
     is_still_file,
@@ -79,7 +79,7 @@ def reads_alike_everywhere(image: Image.Image, path: str) -> bool:
         return file.read() == _JPEG_END and orientation(image) == 1
 
 
-def _save(source: Source, stem: Path, suffix: str | None, *, hashed: bool) -> _Saved:
+def _save(source: ImageLike, stem: Path, suffix: str | None, *, hashed: bool) -> _Saved:
     """Copy an image or, if other tools would misread the copy, save it upright."""
     copyable = False
     as_jpeg = is_path(source)

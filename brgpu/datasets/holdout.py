@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from brgpu.datasets.entry import Entry
-from brgpu.images.load import Source, is_path, is_still_file
+from brgpu.images.load import ImageLike, is_path, is_still_file
 
 # The names that our exports give to a video's frames, and Roboflow's to a photo's variants.
 _DERIVED = re.compile(r"(.+)(_\d+\.\d\ds(-\d+)?|\.rf\.[0-9a-f]{32})\.\w+")
 
 
-def _original(image: Source) -> str | None:
+def _original(image: ImageLike) -> str | None:
     """Return the video or photo that an image is known to come from."""
     if not is_path(image):
         return None

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from brgpu.datasets.dataset import Dataset
 from brgpu.errors import BrgpuError
-from brgpu.images.load import Source, as_list, is_path
+from brgpu.images.load import ImageLike, as_list, is_path
 from brgpu.storage.atomic import PathLike
 
 #: One or many images, videos, hits or folders.
-Images = Source | Iterable[Source]
+Images = ImageLike | Iterable[ImageLike]
 
 
 def check_path(path: object) -> PathLike:

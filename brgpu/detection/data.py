@@ -20,7 +20,7 @@ from brgpu.detection.features import Features
 from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import BACKGROUND
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import Source, expand, in_background
+from brgpu.images.load import ImageLike, expand, in_background
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.cache import cache_folder
@@ -93,7 +93,7 @@ class DetectorDataModule(pl.LightningDataModule):
         if left_out := count - len(self.val):
             log.warning("Left out %d of %d validation images: it trains on them.", left_out, count)
 
-    def background(self, seed: int) -> list[Source]:
+    def background(self, seed: int) -> list[ImageLike]:
         """Some unlabelled photos. A file that was named must be readable, and so must some."""
         pool = self._background + self._unlabelled
         drawn = random.Random(seed).sample(pool, min(BACKGROUND, len(pool)))

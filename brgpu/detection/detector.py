@@ -27,9 +27,9 @@ from brgpu.detection.svm.ranking import Ranker, Ranking, TaskMap
 from brgpu.detection.svm.words import WordMaps
 from brgpu.detection.tokens import Tokens
 from brgpu.devices import Device, choose_device
+from brgpu.distributed import worker_group
 from brgpu.errors import BrgpuError
 from brgpu.features.batches import chunks, shrinking
-from brgpu.features.team import gathered
 from brgpu.images.decode import Size
 from brgpu.images.load import expand, is_path
 from brgpu.metrics.precision import check_metric
@@ -199,20 +199,20 @@ class Detector:
             raise BrgpuError(f"threshold must be a number, not {least!r}.")
         if images is None:
             raise BrgpuError("There is nothing to detect in: images is None.")
-        with gathered(distributed, self.device) as team:
+        with worker_group(distributed, self.device) as workers:
             local = self
-            if team.device != self.device:
-                local = self.from_bundle(self.bundle().to(team.device), *self.ranking.own)
-            team.jobs = {"detect": local._job}
-            if not team.leads:
-                team.serve()
+            if workers.device != self.device:
+                local = self.from_bundle(self.bundle().to(workers.device), *self.ranking.own)
+            workers.jobs = {"detect": local._job}
+            if not workers.is_leader:
+                workers.serve()
                 return
             inputs: Iterable[Input] = (
                 Input(source, in_folder or skip) for source, in_folder in expand(images, video=True)
             )
             if not isinstance(images, Iterator):  # a missing folder is then named at once
                 inputs = progress(list(inputs), "Detecting")
-            results = (result for _, result in team.map("detect", inputs, Input.is_video))
+            results = (result for _, result in workers.map("detect", inputs, Input.is_video))
             for found in without_skipped(results):
                 if found.unfinished >= max(least, self.settings.limits.sure):
                     log.warning(

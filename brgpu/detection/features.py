@@ -11,7 +11,7 @@ from torch import Tensor
 from brgpu.errors import ImageError
 from brgpu.features.batches import chunks, extract_stream
 from brgpu.images.decode import Size
-from brgpu.images.load import Source, is_still_file
+from brgpu.images.load import ImageLike, is_still_file
 from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache, file_digest
 
@@ -39,7 +39,7 @@ class Features(ABC):
     def bundle(self) -> Bundle:
         """Its state."""
 
-    def cached(self, sources: Sequence[Source], mirror: bool = False) -> Iterator[Tensor]:
+    def cached(self, sources: Sequence[ImageLike], mirror: bool = False) -> Iterator[Tensor]:
         """`extract`, on the CPU, for each source. Files go through the disk cache."""
         cache = Cache("maps", self.bundle().fingerprint())
 

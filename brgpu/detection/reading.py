@@ -12,7 +12,7 @@ from brgpu.detection.results import Detections
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.batches import extract_stream
 from brgpu.images.decode import Size
-from brgpu.images.load import Source, is_whole_video, pictures
+from brgpu.images.load import ImageLike, is_whole_video, pictures
 
 log = logging.getLogger("brgpu")
 
@@ -21,7 +21,7 @@ log = logging.getLogger("brgpu")
 class Input:
     """An image or a video, and whether it is skipped if it cannot be read."""
 
-    source: Source | ImageError
+    source: ImageLike | ImageError
     skippable: bool
 
     def is_video(self) -> bool:
@@ -44,7 +44,7 @@ class Picture:
     """
 
     number: int
-    source: Source
+    source: ImageLike
     size: Size
     map: Tensor
 
@@ -63,7 +63,7 @@ def read_pictures(
     """Decode and describe numbered inputs. One that is not skippable raises its `ImageError`."""
     waiting: deque[tuple[int, Input]] = deque()
 
-    def to_load() -> Iterator[Source | ImageError]:
+    def to_load() -> Iterator[ImageLike | ImageError]:
         for number, item in inputs:
             try:
                 for source, image, skippable in pictures(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from brgpu.datasets.dataset import Dataset
 from brgpu.images.decode import Size
-from brgpu.images.load import Source
+from brgpu.images.load import ImageLike
 from brgpu.metrics.boxes import Ranked, class_precisions, rank_detections
 from brgpu.metrics.coco import coco_precisions
 from brgpu.metrics.precision import precision_recall
@@ -42,7 +42,7 @@ class Detections:
     labels: list[str]
     calls: int
     found_after: Tensor
-    image: Source | None = field(default=None, repr=False)
+    image: ImageLike | None = field(default=None, repr=False)
     path: str | None = None
     size: Size = (0, 0)
     time: float | None = None

@@ -30,7 +30,7 @@ from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.decode import opened
 from brgpu.images.identity import identify, pixel_digest
 from brgpu.images.load import (
-    Source,
+    ImageLike,
     in_background,
     is_path,
     is_still_file,
@@ -51,11 +51,11 @@ _ROUGH = 16.0  # the tolerance for a preview that a JPEG decoder scaled
 _DIGEST_BYTES = 16
 
 
-def _is_frame(image: Source) -> bool:
+def _is_frame(image: ImageLike) -> bool:
     return is_path(image) and not is_still_file(image)
 
 
-def _is_resaved(image: Source) -> bool:
+def _is_resaved(image: ImageLike) -> bool:
     """Whether an export may compress the image anew."""
     if not is_still_file(image):
         return _is_frame(image)
@@ -63,7 +63,7 @@ def _is_resaved(image: Source) -> bool:
         return stored.format != "PNG" and not reads_alike_everywhere(stored, path)
 
 
-def _digests(image: Source, upright: Image.Image) -> list[bytes]:
+def _digests(image: ImageLike, upright: Image.Image) -> list[bytes]:
     """The names of an image's coded picture, of its `upright` pixels, and of its export's."""
     coded = pixels = exported = pixel_digest(upright)
     if is_still_file(image):
@@ -164,7 +164,7 @@ class SeenImages:
     def _sampled_sizes(self) -> set[int]:
         return {size for size, _ in self.sampled_files}
 
-    def _is_sampled(self, image: Source) -> bool:
+    def _is_sampled(self, image: ImageLike) -> bool:
         if not is_still_file(image) or (size := os.path.getsize(image)) not in self._sampled_sizes:
             return False
         return (size, file_digest(image)[:12]) in self.sampled_files
@@ -178,7 +178,7 @@ class SeenImages:
                 break
         return rows.tolist()
 
-    def _compare(self, image: Source) -> _Match:
+    def _compare(self, image: ImageLike) -> _Match:
         preview = load_image(image, _PREVIEW).to_pil()
         if not self._alike(preview, _ROUGH):  # which spares most images a full decoding
             return _Match(exact=False)
@@ -187,7 +187,7 @@ class SeenImages:
         similar = [] if _is_frame(image) else self._alike(upright, _TOLERANCE)
         return _Match(not self._known.isdisjoint(digests), digests[1], similar)
 
-    def holds(self, image: Source) -> bool:
+    def holds(self, image: ImageLike) -> bool:
         """Whether `image` is exactly one of them. A bad file raises `ImageError`."""
         return self._compare(image).exact
 

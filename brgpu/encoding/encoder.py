@@ -10,7 +10,7 @@ from torch import Tensor
 
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import Size
-from brgpu.images.load import Source
+from brgpu.images.load import ImageLike
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.bundle import Bundle
 
@@ -32,7 +32,7 @@ class Encoder(ABC):
 
     @classmethod
     @abstractmethod
-    def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
+    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
         """Learn what the encoder needs from some of `sources`."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from torch import Tensor
 from brgpu.encoding.encoder import Encoder
 from brgpu.features.pretrained import Model
 from brgpu.images.decode import Size
-from brgpu.images.load import Source
+from brgpu.images.load import ImageLike
 from brgpu.storage.bundle import Bundle
 
 _TOKENS = 64  # SigLIP reads its last position, so every text is padded to this length
@@ -24,7 +24,7 @@ class Pretrained(Encoder):
     """The pooled output of a frozen network. The whole image is squashed to its square input."""
 
     @classmethod
-    def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
+    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
         """`name` is as `Model.find` takes it."""
         advice = "Give a model folder as the encoder, or use bow, which needs no download."
         return cls(Bundle(Model.find(name, device, advice).settings), device)

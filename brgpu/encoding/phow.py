@@ -14,14 +14,14 @@ from brgpu.encoding.vocabulary import Vocabulary
 from brgpu.features.sample import sample_descriptors, shuffled
 from brgpu.features.sift import DenseSIFT
 from brgpu.images.decode import Size
-from brgpu.images.load import Source, longest_side
+from brgpu.images.load import ImageLike, longest_side
 from brgpu.storage.bundle import Bundle
 
 _FIT = longest_side(500, least=48)  # VOC's size; the largest descriptor needs 31 pixels
 _GAUSSIANS, _PCA_DIMS = 256, 80
 
 
-def _sample(sources: Sequence[Source], device: torch.device, seed: int) -> Tensor:
+def _sample(sources: Sequence[ImageLike], device: torch.device, seed: int) -> Tensor:
     grids = partial(DenseSIFT(root=True).grids, int8=True)
     count = min(500_000, 10_000 * len(sources))
     return sample_descriptors(
@@ -55,7 +55,7 @@ class BagOfWords(_Phow):
     """`bow`: 4,000 words in 8 regions. `bow300`: 300 words over the whole image."""
 
     @classmethod
-    def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
+    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
         words, regions = (300, 1) if name == "bow300" else (4000, 8)
         vocabulary = Vocabulary.fit(_sample(sources, device, seed), words, seed=seed)
         return cls(
@@ -74,7 +74,7 @@ class FisherVectors(_Phow):
     """`fisher`: 256 Gaussians on 80 principal components, in 8 regions."""
 
     @classmethod
-    def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
+    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
         mixture = Mixture.fit(_sample(sources, device, seed), _GAUSSIANS, _PCA_DIMS, seed=seed)
         settings = {"name": name, "dim": 8 * 2 * _GAUSSIANS * _PCA_DIMS, "balanced": True}
         return cls(Bundle(settings, vars(mixture)), device)

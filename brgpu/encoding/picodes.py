@@ -19,7 +19,7 @@ from brgpu.encoding.pca import PCA
 from brgpu.encoding.phow import BagOfWords
 from brgpu.features.sample import sample_results, shuffled
 from brgpu.images.decode import Size
-from brgpu.images.load import Source
+from brgpu.images.load import ImageLike
 from brgpu.kernels.inner import inner
 from brgpu.kernels.pq_assign import pq_assign
 from brgpu.storage.bundle import Bundle
@@ -77,7 +77,7 @@ class PiCoDes(Encoder):
         self._base = BagOfWords(self.bundle.part("base"), device)
 
     @classmethod
-    def fit(cls, name: str, sources: Sequence[Source], device: torch.device, seed: int) -> Self:
+    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
         base = BagOfWords.fit("bow", sources, device, seed)
         x = sample_results(base.encode, shuffled(sources, seed), base.fit_size, device, _IMAGES)
         return cls.learn(base, torch.stack(x), seed=seed)

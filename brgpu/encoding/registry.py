@@ -11,7 +11,7 @@ from brgpu.encoding.neural import Pretrained
 from brgpu.encoding.phow import BagOfWords, FisherVectors
 from brgpu.encoding.picodes import PiCoDes
 from brgpu.errors import BrgpuError
-from brgpu.images.load import Source
+from brgpu.images.load import ImageLike
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.bundle import Bundle
 
@@ -42,7 +42,7 @@ def is_fitted_on_photos(choice: object) -> bool:
 
 
 def make_encoder(
-    choice: Encoder | PathLike, sources: Sequence[Source], device: torch.device, seed: int = 0
+    choice: Encoder | PathLike, sources: Sequence[ImageLike], device: torch.device, seed: int = 0
 ) -> Encoder:
     """The encoder that a name, model id, model folder or saved encoder stands for.
 

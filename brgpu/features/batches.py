@@ -10,7 +10,7 @@ from torch import Tensor
 
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.decode import Fit
-from brgpu.images.load import Photo, Source, in_background, load_image
+from brgpu.images.load import ImageLike, Photo, in_background, load_image
 from brgpu.kernels.runtime import scratch_bytes
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device)
 
 
 def extract_stream(
-    extract: Extract, sources: Iterable[Source | ImageError], fit: Fit, device: torch.device
+    extract: Extract, sources: Iterable[ImageLike | ImageError], fit: Fit, device: torch.device
 ) -> Iterator[tuple[Photo, Tensor] | ImageError]:
     """For each source, in order: its photo and result, or why it cannot be read."""
     loaded = in_background(lambda source: load_image(source, fit), sources)  # type: ignore[arg-type]

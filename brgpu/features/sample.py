@@ -10,17 +10,17 @@ from torch import Tensor
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.batches import Extract, extract_stream
 from brgpu.images.decode import Fit
-from brgpu.images.load import Source
+from brgpu.images.load import ImageLike
 from brgpu.progress import progress
 
 
-def shuffled(sources: Sequence[Source], seed: int) -> list[Source]:
+def shuffled(sources: Sequence[ImageLike], seed: int) -> list[ImageLike]:
     """`sources` in a random order."""
     return random.Random(seed).sample(list(sources), len(sources))
 
 
 def sample_results(
-    extract: Extract, sources: Sequence[Source], fit: Fit, device: torch.device, images: int
+    extract: Extract, sources: Sequence[ImageLike], fit: Fit, device: torch.device, images: int
 ) -> list[Tensor]:
     """What `extract` gives for the first `images` of `sources` that can be read."""
     errors: list[ImageError] = []
@@ -42,7 +42,7 @@ def sample_results(
 
 def sample_descriptors(
     grids: Callable[[Tensor], Iterable[Tensor]],
-    sources: Sequence[Source],
+    sources: Sequence[ImageLike],
     fit: Fit,
     device: torch.device,
     *,

@@ -24,7 +24,9 @@ from brgpu.images.walk import File, find_images, is_video
 from brgpu.storage.atomic import PathLike
 
 #: A path (a hit is one), a PIL image, a (C, H, W) tensor, an (H, W, C) array or a `Crop`.
-Source = Union[PathLike, Image.Image, Tensor, np.ndarray[Any, Any], "Crop", "Photo"]
+ImageLike = Union[PathLike, Image.Image, Tensor, np.ndarray[Any, Any], "Crop", "Photo"]
+#: One image, or many. A path may be a folder, and a 4-D tensor or array is a batch.
+ImagesLike = ImageLike | Iterable[ImageLike]
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -48,7 +50,7 @@ class Photo:
 class Crop:
     """A part of an image: x0, y0, x1, y1 in its upright original pixels."""
 
-    image: Source
+    image: ImageLike
     box: Sequence[float]
 
     def __post_init__(self) -> None:
@@ -148,7 +150,7 @@ def photo_of(still: Still, path: str, fit: Fit | None) -> Photo:
     return Photo(pixels, still.size, path, still.drawn)
 
 
-def load_image(source: Source, fit: Fit | None = None) -> Photo:
+def load_image(source: ImageLike, fit: Fit | None = None) -> Photo:
     """Load one image, at the size that `fit` asks for. A bad file raises `ImageError`."""
     if isinstance(source, Photo):
         return source
@@ -160,7 +162,7 @@ def load_image(source: Source, fit: Fit | None = None) -> Photo:
     return Photo(_to_tensor(still.upright(fit)), still.size, path)
 
 
-def image_size(source: Source) -> Size:
+def image_size(source: ImageLike) -> Size:
     """The upright (width, height); of a file, from its header."""
     if is_still_file(source):
         with opened(os.fspath(source)) as image:
@@ -195,7 +197,7 @@ def as_list(sources: Any) -> list[Any]:
     return list(sources) if isinstance(sources, Iterable) and not is_path(sources) else [sources]
 
 
-def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[Source | ImageError, bool]]:
+def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[ImageLike | ImageError, bool]]:
     """Yield each image among `sources`, and whether it was found in a folder, not named itself."""
     for source in sources if isinstance(sources, Iterator) else as_list(sources):
         if isinstance(source, str | Path) and not os.path.isfile(source):
@@ -206,8 +208,8 @@ def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[Source | Imag
 
 
 def pictures(
-    source: Source | ImageError, in_folder: bool, fit: Fit
-) -> Iterator[tuple[Any, Source | ImageError, bool]]:
+    source: ImageLike | ImageError, in_folder: bool, fit: Fit
+) -> Iterator[tuple[Any, ImageLike | ImageError, bool]]:
     """One of `expand`'s pairs, or a video's frames: what each is, what to load, and the flag.
 
     A video that breaks off counts as found in a folder, so that its good part is not lost.

@@ -7,12 +7,12 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from brgpu.images.load import Source, load_image, longest_side
+from brgpu.images.load import ImageLike, load_image, longest_side
 from brgpu.pictures.font import font, one_line
 
 
 def draw_boxes(
-    image: Source,
+    image: ImageLike,
     boxes: Tensor,
     labels: Sequence[str],
     scores: Tensor | None = None,

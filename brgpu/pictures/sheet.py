@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw
 
 from brgpu.errors import ImageError
-from brgpu.images.load import Source, in_background, load_image, longest_side
+from brgpu.images.load import ImageLike, in_background, load_image, longest_side
 from brgpu.pictures.font import font, one_line
 
 _GAP, _CAPTION = 8, 20
 
 
 def contact_sheet(
-    images: Sequence[Source | None],
+    images: Sequence[ImageLike | None],
     captions: Sequence[str],
     *,
     side: int = 200,

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from brgpu.devices import Device, choose_device
+from brgpu.distributed import WorkerGroup, worker_group
 from brgpu.encoding.encoder import Encoder
 from brgpu.encoding.registry import load_encoder
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.features.team import Team, gathered
 from brgpu.images.load import as_list, expand, is_path
 from brgpu.retrieval.concept import Concept, Evidence
 from brgpu.retrieval.hits import Hit, Hits
@@ -122,19 +122,19 @@ class Index:
         With `distributed`, every process that `torchrun` started makes this call, and helps.
         """
         path = Path(os.path.abspath(out))
-        with gathered(distributed, device) as team:
-            if not team.leads:
-                building.help_leader(path, team)
-                return cls(path, team.device)
+        with worker_group(distributed, device) as workers:
+            if not workers.is_leader:
+                building.help_leader(path, workers)
+                return cls(path, workers.device)
             roots = building.find_roots(folders, path, prune=prune)
             if store.exists(path):
-                index = cls(path, team.device)
+                index = cls(path, workers.device)
                 building.check_same_encoder(index.encoder, encoder, index.encoder_identity)
             else:
-                made = building.create_for_files(path, encoder, roots, team.device)
-                index = cls(path, team.device)
+                made = building.create_for_files(path, encoder, roots, workers.device)
+                index = cls(path, workers.device)
                 index.encoder = made
-            index.report = building.add_files(path, index.encoder, roots, team, prune)
+            index.report = building.add_files(path, index.encoder, roots, workers, prune)
         return index
 
     @classmethod
@@ -157,7 +157,7 @@ class Index:
         """Add folders or files or, to an index of vectors, an (n, D) batch."""
         more = more if isinstance(more, Tensor | np.ndarray) else as_list(more)
         if isinstance(more, list) and all(map(is_path, more)):
-            roots, alone = building.find_roots(more, self.path), Team(self.device)
+            roots, alone = building.find_roots(more, self.path), WorkerGroup(self.device)
             self.report = building.add_files(self.path, self.encoder, roots, alone, False)
         elif self.encoder:
             raise BrgpuError(

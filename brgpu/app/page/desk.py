@@ -18,14 +18,14 @@ from brgpu.app.page.notes import Box, Notes, Span, Topic
 from brgpu.app.page.work import Keys, Work
 from brgpu.datasets.entry import Entry
 from brgpu.errors import MissingError
-from brgpu.images.load import Source, image_size, is_path, load_image, longest_side
+from brgpu.images.load import ImageLike, image_size, is_path, load_image, longest_side
 from brgpu.retrieval.learn.examples import is_like_a_path
 from brgpu.storage.atomic import sync
 from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache
 
 
-def preview(image: Source, side: int, cache: Cache | None = None) -> bytes:
+def preview(image: ImageLike, side: int, cache: Cache | None = None) -> bytes:
     """An upright JPEG of any picture. A `cache` keeps those of files."""
 
     def make() -> Bundle:

@@ -14,7 +14,7 @@ from brgpu.encoding.vocabulary import Vocabulary
 from brgpu.features.sample import sample_descriptors, shuffled
 from brgpu.features.sift import DenseSIFT
 from brgpu.images.decode import Size
-from brgpu.images.load import Source, longest_side
+from brgpu.images.load import ImageLike, longest_side
 from brgpu.kernels.nearest_word import nearest_word
 from brgpu.storage.bundle import Bundle
 
@@ -41,7 +41,9 @@ class WordMaps(Features):
         self._sift = DenseSIFT(_SIZES, STEP, colour=True, root=root)
 
     @classmethod
-    def fit(cls, sources: Sequence[Source], settings: Settings, device: torch.device) -> "WordMaps":
+    def fit(
+        cls, sources: Sequence[ImageLike], settings: Settings, device: torch.device
+    ) -> "WordMaps":
         """Learn the vocabulary on up to 200 of `sources`."""
         empty, seed = torch.empty(0, device=device), settings.seed
         self = (

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from brgpu.distributed import WorkerGroup
 from brgpu.encoding.encoder import Encoder
 from brgpu.encoding.registry import is_fitted_on_photos, make_encoder, restore_encoder
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.pretrained import MODELS
-from brgpu.features.team import Team
-from brgpu.images.load import Source, as_list, is_path, load_image, longest_side
+from brgpu.images.load import ImageLike, as_list, is_path, load_image, longest_side
 from brgpu.images.video import sample_frames
 from brgpu.images.walk import File, is_video, require_images, walk
 from brgpu.progress import progress
@@ -64,9 +64,9 @@ def _has_items_under(index: Path, root: str) -> bool:
         return len(source.under(root)) > 0
 
 
-def _stills(roots: list[str]) -> list[Source]:
+def _stills(roots: list[str]) -> list[ImageLike]:
     paths = [file.path for file in walk(roots, video=True) if isinstance(file, File)]
-    stills: list[Source] = []
+    stills: list[ImageLike] = []
     videos: list[str] = []
     for path in paths:
         (videos if is_video(path) else stills).append(path)
@@ -109,16 +109,16 @@ def check_same_encoder(
 
 
 def add_files(
-    path: Path, encoder: Encoder | None, roots: list[str], team: Team, prune: bool
+    path: Path, encoder: Encoder | None, roots: list[str], workers: WorkerGroup, prune: bool
 ) -> Report:
-    """Bring the index up to date with what is under `roots`. The `team`'s leader calls this."""
+    """Bring the index up to date with what is under `roots`. Only the leader calls this."""
     if encoder is None:
         raise BrgpuError(f"The index {path} holds bare vectors, and has no encoder for files.")
     with store.writing(path) as writer:
-        team.share(encoder.bundle.to(torch.device("cpu")) if team.size > 1 else None)
-        team.jobs = Reader(encoder, path).jobs
+        workers.share(encoder.bundle.to(torch.device("cpu")) if workers.size > 1 else None)
+        workers.jobs = Reader(encoder, path).jobs
         found = walk(filter(os.path.exists, roots), video=True)
-        report = Update(writer, team, roots).run(found)
+        report = Update(writer, workers, roots).run(found)
         if not len(writer) and report.skipped:
             raise BrgpuError(
                 "No file could be read. {}: {}".format(*next(iter(report.skipped.items())))
@@ -138,11 +138,11 @@ def add_files(
     return report
 
 
-def help_leader(path: Path, team: Team) -> None:
+def help_leader(path: Path, workers: WorkerGroup) -> None:
     """What the other ranks do during `add_files`."""
-    if bundle := team.share(None):
-        team.jobs = Reader(restore_encoder(bundle, team.device), path).jobs
-        team.serve()
+    if bundle := workers.share(None):
+        workers.jobs = Reader(restore_encoder(bundle, workers.device), path).jobs
+        workers.serve()
 
 
 def add_matrix(

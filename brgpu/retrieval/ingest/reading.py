@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from brgpu.distributed import Job
 from brgpu.encoding.encoder import Encoder
 from brgpu.errors import ImageError
 from brgpu.features.batches import batch_size, chunks, extract_all
 from brgpu.features.colours import colour_shares
-from brgpu.features.team import Job
 from brgpu.images.decode import Size, refuse_raw
 from brgpu.images.identity import Identity, identify, load_identified
 from brgpu.images.load import Moment, Photo, in_background, pictures
@@ -91,7 +91,7 @@ class Reader:
 
     @property
     def jobs(self) -> dict[str, Job]:
-        """For a `Team`: "digest" makes orders of paths, and "read" takes those, or None to pass."""
+        """The jobs: "digest" makes orders of paths, and "read" takes those, or None to pass."""
         return {"digest": _digests, "read": self._read}
 
     def _frames(self, number: int, order: Order) -> Iterator[_Task]:

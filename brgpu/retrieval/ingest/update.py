@@ -11,8 +11,8 @@ from contextlib import suppress
 from itertools import chain, groupby
 from typing import NamedTuple
 
+from brgpu.distributed import WorkerGroup
 from brgpu.errors import ImageError
-from brgpu.features.team import Team
 from brgpu.images.walk import File, stat_file
 from brgpu.progress import progress
 from brgpu.retrieval.ingest.files import Files, Report
@@ -58,11 +58,11 @@ class Update:
     Files get their ids in the order found, however the work is batched, shared or interrupted.
     """
 
-    def __init__(self, writer: Writer, team: Team, roots: Sequence[str]) -> None:
+    def __init__(self, writer: Writer, workers: WorkerGroup, roots: Sequence[str]) -> None:
         self.report = Report()
         self._writer = writer
         self._catalogue = writer.catalogue
-        self._team = team
+        self._workers = workers
         self._roots = roots
         self._moves = Moves(writer, roots)
         self._files = Files(writer, self._moves, self.report)
@@ -78,7 +78,7 @@ class Update:
         self.report.skipped |= scan.unreachable
         self._files.hide(scan.unclaimed(self._roots))
         queue: deque[_Digested] = deque()
-        results = self._team.map("read", self._orders(scan, queue), _is_video_order)
+        results = self._workers.map("read", self._orders(scan, queue), _is_video_order)
         by_file = groupby(results, lambda numbered: numbered[0])
         for _, numbered in progress(by_file, "Indexing", scan.count):
             self._take(queue.popleft(), _Results(result for _, result in numbered))
@@ -121,7 +121,7 @@ class Update:
                 changes.append(change)
                 yield change.file.path
 
-        for _, order in self._team.map("digest", paths()):
+        for _, order in self._workers.map("digest", paths()):
             queue.append(_Digested(changes.popleft(), order))
             if isinstance(order, ImageError):
                 yield None

@@ -15,7 +15,7 @@ from torch import Tensor
 from brgpu.encoding.encoder import Encoder
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.batches import extract_stream
-from brgpu.images.load import Source, as_list, expand, is_still_file
+from brgpu.images.load import ImageLike, as_list, expand, is_still_file
 from brgpu.images.walk import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from brgpu.progress import progress
 from brgpu.retrieval.concept import Evidence, Place
@@ -190,7 +190,7 @@ def _indexed_vector(digest: bytes, snapshot: Snapshot) -> Tensor | None:
     return snapshot.vectors([record.first])[0] if is_photo else None
 
 
-def _file_digest(image: Source | ImageError) -> bytes | None:
+def _file_digest(image: ImageLike | ImageError) -> bytes | None:
     if is_still_file(image):
         with suppress(ImageError):  # the loader reports it
             return bytes_digest(image)

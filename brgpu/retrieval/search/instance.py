@@ -7,7 +7,7 @@ from torch import Tensor
 
 from brgpu.errors import ImageError
 from brgpu.features.sift import to_grey
-from brgpu.images.load import Photo, Source, in_background, load_image, longest_side
+from brgpu.images.load import ImageLike, Photo, in_background, load_image, longest_side
 from brgpu.progress import progress
 
 #: Unrelated photos rarely reach this many matches that fit one homography.
@@ -20,7 +20,7 @@ _KEYPOINTS, _RATIO, _PIXELS = 1000, 0.85, 4.0
 class Verifier:
     """Counts the keypoint matches with any of the `examples` that one homography explains."""
 
-    def __init__(self, examples: Sequence[Source], device: torch.device) -> None:
+    def __init__(self, examples: Sequence[ImageLike], device: torch.device) -> None:
         from kornia.feature import SIFTFeature
 
         with torch.random.fork_rng([]):  # its layers draw weights that it then overwrites
@@ -47,7 +47,7 @@ class Verifier:
         ransac = RANSAC("homography", _PIXELS, batch_size=1024, max_iter=4, seed=0)
         return int(ransac(a[0][pairs[:, 0]], b[0][pairs[:, 1]])[1].sum())
 
-    def count(self, images: Sequence[Source]) -> list[int]:
+    def count(self, images: Sequence[ImageLike]) -> list[int]:
         """Each image's inliers; 0 for one that cannot be read."""
         counts = []
         for photo in progress(

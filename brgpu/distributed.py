@@ -26,13 +26,13 @@ Job = Callable[[Iterable[tuple[int, Any]]], Iterator[tuple[int, Any]]]
 _PATIENCE = timedelta(days=2)  # the leader may walk a slow drive; a dead rank is noticed at once
 
 
-class Team:
+class WorkerGroup:
     """The processes of one job. Without a `group`, it is this one alone."""
 
     def __init__(self, device: torch.device, group: Any = None) -> None:
         self.device, self._group = device, group
         self.size: int = dist.get_world_size(group) if group else 1
-        self.leads: bool = not group or dist.get_rank(group) == 0
+        self.is_leader: bool = not group or dist.get_rank(group) == 0
         self.jobs: Mapping[str, Job] = {}
 
     def _deal(self, orders: list[Any] | None) -> Any:
@@ -51,12 +51,12 @@ class Team:
             done.append((done[-1][0] if done else -1, failure))
         results: list[Any] = [None] * self.size
         with _explained():
-            dist.gather_object(done, results if self.leads else None, group=self._group, dst=0)
+            dist.gather_object(done, results if self.is_leader else None, group=self._group, dst=0)
         return results
 
     def share(self, value: T) -> T:
         """The leader's `value`, for every rank. The others get None if the leader fails first."""
-        return self._deal([value] * self.size if self.leads else None) if self._group else value
+        return self._deal([value] * self.size if self.is_leader else None) if self._group else value
 
     def serve(self) -> None:
         """Do the leader's orders until it is done."""
@@ -128,20 +128,20 @@ def _launch(device: Device) -> torch.device:
 
 
 @contextmanager
-def gathered(distributed: bool, device: Device) -> Iterator[Team]:
+def worker_group(distributed: bool, device: Device) -> Iterator[WorkerGroup]:
     """This process alone or, if `distributed`, all that were started with it, each on its card."""
     if not distributed:
-        yield Team(choose_device(device))
+        yield WorkerGroup(choose_device(device))
         return
     own = choose_device(device) if dist.is_initialized() else _launch(device)
-    team = Team(own, group := dist.new_group(backend="gloo", timeout=_PATIENCE))
+    workers = WorkerGroup(own, group := dist.new_group(backend="gloo", timeout=_PATIENCE))
     whole = True
     try:
-        yield team
+        yield workers
     except (_RankLost, KeyboardInterrupt):
         whole = False
         raise
     finally:
-        if team.leads and whole:
-            team.share(None)  # sends the others home
+        if workers.is_leader and whole:
+            workers.share(None)  # sends the others home
         dist.destroy_process_group(group)
