@@ -12,6 +12,7 @@ import torch
 
 import brgpu
 from brgpu.retrieval.search import faiss_scan
+from brgpu.storage.atomic import copy_file
 from tests.helpers import ROOT, python
 
 FORKED = """
@@ -156,6 +157,8 @@ def test_a_mount_may_refuse_to_sync_and_to_chmod(detector, tmp_path, monkeypatch
     assert brgpu.Detector.load(tmp_path / "model").classes == detector.classes
     brgpu.Index.from_vectors(torch.eye(4), tmp_path / "index")
     assert len(brgpu.Index.open(tmp_path / "index")) == 4
+    copy_file(tmp_path / "model", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == (tmp_path / "model").read_bytes()
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.ENOSPC])

@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from brgpu.errors import BrgpuError, MissingError
 from brgpu.images.load import is_still_file, load_image
 from brgpu.images.walk import IGNORE_MARK
 from brgpu.progress import progress
-from brgpu.storage.atomic import PathLike, refuse_existing, replacing
+from brgpu.storage.atomic import PathLike, copy_file, refuse_existing, replacing
 
 _KINDS = {".csv": "table", ".json": "table", ".png": "sheet", ".jpg": "sheet", ".jpeg": "sheet"}
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
@@ -66,7 +65,7 @@ def copy_files(hits: Sequence[Any], target: PathLike) -> None:
         stem = f"{rank:04}_{os.fsdecode(os.fsencode(source.stem)[:200])}"
         if is_still_file(hit):
             with replacing(folder / (stem + source.suffix), durable=False) as temporary:
-                shutil.copy2(source, temporary)
+                copy_file(source, temporary)
         else:
             with replacing(folder / f"{stem}_{hit.time:.2f}s.jpg", durable=False) as temporary:
                 load_image(hit).to_pil().save(temporary, "JPEG", quality=95)

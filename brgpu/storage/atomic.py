@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,13 @@ def set_mode(path: Path, mode: int) -> None:
     """Set a file's permissions, if its file system has any."""
     with _if_supported():
         path.chmod(mode)
+
+
+def copy_file(source: PathLike, target: PathLike) -> None:
+    """Copy a file, with its times and permissions if the target's file system takes them."""
+    shutil.copyfile(source, target)
+    with _if_supported():
+        shutil.copystat(source, target)
 
 
 @contextmanager
