@@ -20,7 +20,7 @@ from brgpu.detection.features import Features
 from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import BACKGROUND
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import ImageLike, expand, in_background
+from brgpu.images.load import ImageLike, InputImage, expand, in_background
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.cache import cache_folder
@@ -76,7 +76,7 @@ class DetectorDataModule(pl.LightningDataModule):
         elif val_split is not None:
             raise BrgpuError("val_split chooses a split of val, so give val too.")
         self._background = list(expand(background))
-        self._unlabelled = [(image, True) for image in data.unlabelled]
+        self._unlabelled = [InputImage(image, in_folder=True) for image in data.unlabelled]
         self.feed: Callable[[], Iterable[Any]] = tuple  #: set by the module
 
     @cached_property
@@ -100,16 +100,16 @@ class DetectorDataModule(pl.LightningDataModule):
         if not drawn:
             return []
         labelled = self.seen | SeenImages.of(self.val) if self.val else self.seen
-        checked = in_background(labelled.holds, (source for source, _ in drawn))  # type: ignore[arg-type]
+        checked = in_background(labelled.holds, (image.source for image in drawn))  # type: ignore[arg-type]
         usable: list[Any] = []
         errors = []
-        for (source, in_folder), result in zip(drawn, checked, strict=True):
+        for image, result in zip(drawn, checked, strict=True):
             if isinstance(result, ImageError):
-                if not in_folder and isinstance(source, str | Path):
+                if not image.in_folder and isinstance(image.source, str | Path):
                     raise result
                 errors.append(result)
             elif not result:
-                usable.append(source)
+                usable.append(image.source)
         if errors and len(errors) == len(drawn) and self._background:
             raise BrgpuError(f"No background photo can be read; the first was {errors[0]}")
         return usable

@@ -208,7 +208,7 @@ class Detector:
                 workers.serve()
                 return
             inputs: Iterable[Input] = (
-                Input(source, in_folder or skip) for source, in_folder in expand(images, video=True)
+                Input(image.source, image.in_folder or skip) for image in expand(images, video=True)
             )
             if not isinstance(images, Iterator):  # a missing folder is then named at once
                 inputs = progress(list(inputs), "Detecting")

@@ -66,11 +66,9 @@ def read_pictures(
     def to_load() -> Iterator[ImageLike | ImageError]:
         for number, item in inputs:
             try:
-                for source, image, skippable in pictures(
-                    item.source, item.skippable, features.fit_size
-                ):
-                    waiting.append((number, Input(source, skippable)))
-                    yield image
+                for picture in pictures(item.source, item.skippable, features.fit_size):
+                    waiting.append((number, Input(picture.source, picture.skippable)))
+                    yield picture.image
             except ImageError as error:
                 waiting.append((number, item))
                 yield error

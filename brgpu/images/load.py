@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeGuard, TypeVar, Union
+from typing import Any, NamedTuple, TypeGuard, TypeVar, Union
 
 import numpy as np
 import torch
@@ -197,33 +197,58 @@ def as_list(sources: Any) -> list[Any]:
     return list(sources) if isinstance(sources, Iterable) and not is_path(sources) else [sources]
 
 
-def expand(sources: Any, *, video: bool = False) -> Iterator[tuple[ImageLike | ImageError, bool]]:
-    """Yield each image among `sources`, and whether it was found in a folder, not named itself."""
+class InputImage(NamedTuple):
+    """An image or a video among a caller's inputs.
+
+    Attributes:
+        source: The image or video, or why a file or subfolder cannot be read.
+        in_folder: Whether it was found in a folder, and not named by the caller.
+    """
+
+    source: ImageLike | ImageError
+    in_folder: bool
+
+
+class InputPicture(NamedTuple):
+    """A still image, or one sampled frame of a video.
+
+    Attributes:
+        source: What the caller knows it by: the input itself, or a `Moment` of the video.
+        image: What to give `load_image`, or why there is nothing to load.
+        skippable: Whether an error is reported and passed over, in place of being raised.
+    """
+
+    source: ImageLike | ImageError
+    image: ImageLike | ImageError
+    skippable: bool
+
+
+def expand(sources: Any, *, video: bool = False) -> Iterator[InputImage]:
+    """Yield the inputs in order, with each folder replaced by its images and, if asked, videos."""
     for source in sources if isinstance(sources, Iterator) else as_list(sources):
         if isinstance(source, str | Path) and not os.path.isfile(source):
             for found in find_images([source], video=video):
-                yield found.path if isinstance(found, File) else found, True
+                yield InputImage(found.path if isinstance(found, File) else found, in_folder=True)
         else:
-            yield source, False
+            yield InputImage(source, in_folder=False)
 
 
-def pictures(
-    source: ImageLike | ImageError, in_folder: bool, fit: Fit
-) -> Iterator[tuple[Any, ImageLike | ImageError, bool]]:
-    """One of `expand`'s pairs, or a video's frames: what each is, what to load, and the flag.
+def pictures(source: ImageLike | ImageError, skippable: bool, fit: Fit) -> Iterator[InputPicture]:
+    """Yield a still image as it is, or the sampled frames of a video at the size `fit` gives.
 
-    A video that breaks off counts as found in a folder, so that its good part is not lost.
+    The error of a video that breaks off is always skippable, so that its good part is not lost.
     """
     if not is_whole_video(source):
-        yield source, source, in_folder
+        yield InputPicture(source, source, skippable)
         return
     path = os.fspath(source)
     try:
         for frame in sample_frames(path):
-            in_folder = True  # frames are shrunk at once, since many wait together
-            yield Moment(path, frame.time, frame.shot), load_image(frame.image, fit), in_folder
+            skippable = True
+            photo = load_image(frame.image, fit)  # shrunk at once, since many frames wait together
+            yield InputPicture(Moment(path, frame.time, frame.shot), photo, skippable)
     except ImageError as error:
-        yield source, error, in_folder
+        yield InputPicture(source, error, skippable)
 
 
 def in_background(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U | ImageError]:

@@ -468,11 +468,11 @@ class Index:
         hits = self.search(self.learn(positives=examples), depth, **filters)
         items = self.snapshot().items
         images = [
-            source
-            if (item := as_id(source)) is None
+            image.source
+            if (item := as_id(image.source)) is None
             else items.hits(items.rows([item]), dead=True)[0]
-            for source, _ in expand(examples)
-            if not isinstance(source, ImageError)
+            for image in expand(examples)
+            if not isinstance(image.source, ImageError)
         ]
         counts = Verifier(images, self.device).count(hits[:shortlist])
         hits[:shortlist] = [replace(hit, inliers=n) for hit, n in zip(hits, counts, strict=False)]

@@ -105,11 +105,11 @@ class Reader:
         if held:
             yield _Task(number, order, Reading(identity))
             return
-        for moment, photo, _ in pictures(order.path, True, self._encoder.fit_size):
-            if isinstance(photo, Photo):
-                yield _Task(number, order, Reading(identity, moment=moment), photo)
-            elif isinstance(photo, ImageError):
-                yield _Task(number, order, photo)
+        for frame in pictures(order.path, True, self._encoder.fit_size):
+            if isinstance(frame.source, Moment) and isinstance(frame.image, Photo):
+                yield _Task(number, order, Reading(identity, moment=frame.source), frame.image)
+            elif isinstance(frame.image, ImageError):
+                yield _Task(number, order, frame.image)
 
     def _tasks(self, orders: Iterable[tuple[int, Order | None]]) -> Iterator[_Task]:
         for number, order in orders:

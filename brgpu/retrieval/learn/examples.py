@@ -100,8 +100,8 @@ class Examples:
             elif isinstance(example, Tensor | np.ndarray) and example.ndim == 1:
                 yield self._as_vectors(example)
             else:
-                for image, in_folder in expand([example]):
-                    yield _Example("image", image, in_folder=in_folder)
+                for image in expand([example]):
+                    yield _Example("image", image.source, in_folder=image.in_folder)
 
     def _as_vectors(self, values: Tensor | np.ndarray) -> _Example:
         if values.shape[-1] != self._dim:
