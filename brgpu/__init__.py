@@ -16,8 +16,8 @@ _HOMES = {
     "DenseSIFT": "features.sift",
     "Detections": "detection.results",
     "Detector": "detection.detector",
-    "DetectorDataModule": "detection.data",
-    "DetectorModule": "detection.module",
+    "DetectorDataModule": "detection.training.data",
+    "DetectorModule": "detection.training.module",
     "Evaluation": "detection.results",
     "Hit": "retrieval.hits",
     "Hits": "retrieval.hits",
@@ -30,11 +30,11 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from brgpu.datasets.dataset import Dataset as Dataset
-    from brgpu.detection.data import DetectorDataModule as DetectorDataModule
     from brgpu.detection.detector import Detector as Detector
-    from brgpu.detection.module import DetectorModule as DetectorModule
     from brgpu.detection.results import Detections as Detections
     from brgpu.detection.results import Evaluation as Evaluation
+    from brgpu.detection.training.data import DetectorDataModule as DetectorDataModule
+    from brgpu.detection.training.module import DetectorModule as DetectorModule
     from brgpu.errors import BrgpuError as BrgpuError
     from brgpu.features.sift import DenseSIFT as DenseSIFT
     from brgpu.images.load import Crop as Crop

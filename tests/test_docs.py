@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from brgpu.app.cli import main
-from brgpu.detection.neural import learner
+from brgpu.detection.training.neural import learner
 from tests.helpers import ROOT, write_video
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

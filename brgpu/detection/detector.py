@@ -15,7 +15,6 @@ from brgpu.datasets.dataset import Dataset, Unlabelled
 from brgpu.detection.arguments import Images, check_dataset, check_path
 from brgpu.detection.checkpoint import opened_detector
 from brgpu.detection.features import Features
-from brgpu.detection.isolation import isolated
 from brgpu.detection.neural.ranking import NeuralRanking
 from brgpu.detection.reading import Input, Picture, Skipped, read_pictures, without_skipped
 from brgpu.detection.results import Detections, Evaluation, score_detections
@@ -26,6 +25,7 @@ from brgpu.detection.suppression import collect_detections
 from brgpu.detection.svm.ranking import Ranker, Ranking, TaskMap
 from brgpu.detection.svm.words import WordMaps
 from brgpu.detection.tokens import Tokens
+from brgpu.detection.training.isolation import isolated
 from brgpu.devices import Device, choose_device
 from brgpu.distributed import worker_group
 from brgpu.errors import BrgpuError
@@ -101,7 +101,7 @@ class Detector:
         feeding |= {"val": val, "val_split": val_split}
         chosen = choose_device(device)
         with isolated(chosen):
-            from brgpu.detection.training import train
+            from brgpu.detection.training.fit import train
 
             return train(data, feeding, chosen, options)
 
@@ -177,9 +177,9 @@ class Detector:
         """Search a batch of maps, from images of these sizes, for every class."""
         settings = self.settings
         with torch.autocast(self.device.type, enabled=False):  # a caller's would coarsen the boxes
-            survey = self.ranking.survey([m.to(self.device) for m in maps])
-            leaves = strategy(settings.partition, survey.spaces, survey.score, settings.limits)
-            return collect_detections(survey, leaves, sizes, self.classes, settings)
+            problem = self.ranking.search_problem([m.to(self.device) for m in maps])
+            leaves = strategy(settings.partition, problem.spaces, problem.score, settings.limits)
+            return collect_detections(problem, leaves, sizes, self.classes, settings)
 
     def stream(
         self,

@@ -52,7 +52,7 @@ class Leaves:
 
 
 @dataclass
-class Survey:
+class SearchProblem:
     """The lanes that a ranker wants searched in a batch of images."""
 
     images: Tensor  #: (lanes,) image numbers, ascending

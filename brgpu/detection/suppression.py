@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brgpu.detection.results import Detections
-from brgpu.detection.search import Leaves, Survey
+from brgpu.detection.search import Leaves, SearchProblem
 from brgpu.detection.settings import Settings
 from brgpu.images.decode import Size
 from brgpu.metrics.boxes import iou
@@ -27,15 +27,19 @@ def nms(boxes: Tensor, labels: Tensor, overlap: float) -> Tensor:
 
 
 def collect_detections(
-    survey: Survey, leaves: Leaves, sizes: Sequence[Size], names: Sequence[str], settings: Settings
+    problem: SearchProblem,
+    leaves: Leaves,
+    sizes: Sequence[Size],
+    names: Sequence[str],
+    settings: Settings,
 ) -> list[Detections]:
     """The detections in images of these original `sizes`, for classes of these `names`."""
-    images = survey.images[leaves.lanes]
-    classes, boxes = survey.name(leaves)
+    images = problem.images[leaves.lanes]
+    classes, boxes = problem.name(leaves)
     calls = leaves.calls.view(len(sizes), -1).sum(1).tolist()
     unfinished = leaves.unfinished.view(len(sizes), -1).amax(1).tolist()
     scale = torch.tensor(sizes, device=boxes.device)[images].tile(2)
-    boxes = (boxes / survey.spaces[leaves.lanes, :2].tile(2)).clamp(0, 1) * scale
+    boxes = (boxes / problem.spaces[leaves.lanes, :2].tile(2)).clamp(0, 1) * scale
     order = leaves.scores.argsort(descending=True, stable=True)
     order = order[images[order].argsort(stable=True)]
     counts = torch.bincount(images, minlength=len(sizes)).tolist()

@@ -11,9 +11,9 @@ import torch
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.detector import Detector
 from brgpu.detection.neural.ranking import NeuralRanking
-from brgpu.detection.neural.transfer import STARTER, make_starter
 from brgpu.detection.results import Detections, score_detections
 from brgpu.detection.settings import Settings
+from brgpu.detection.training.neural.transfer import STARTER, make_starter
 from brgpu.experiments.study import Study
 from brgpu.experiments.vectors import content_key
 from brgpu.pictures.plots import line_plot

@@ -80,7 +80,7 @@ def trial(
     """`summarise` one detector, with the seconds that training and detection took."""
 
     def compute() -> dict[str, Any]:
-        from brgpu.detection.data import with_few_negatives
+        from brgpu.detection.training.data import with_few_negatives
 
         start = time.perf_counter()
         detector = train(study, settings, learn_on, classes)

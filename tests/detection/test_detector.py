@@ -9,8 +9,8 @@ from torchvision.ops import box_iou
 import brgpu
 from brgpu.detection.settings import Settings
 from brgpu.detection.svm.pyramid import Pyramid
-from brgpu.detection.svm.rounds import Rounds
 from brgpu.detection.svm.words import WordMaps
+from brgpu.detection.training.svm.rounds import Rounds
 from brgpu.images.load import load_image
 
 

@@ -14,9 +14,9 @@ DDP = """
 import sys
 import pytorch_lightning as pl
 import brgpu
-import brgpu.detection.svm.rounds
+from brgpu.detection.training.svm import rounds
 
-brgpu.detection.svm.rounds.images_per_batch = lambda words: 22  # three batches, for two ranks
+rounds.images_per_batch = lambda words: 22  # three batches, for two ranks
 folder, ranks = sys.argv[1], int(sys.argv[2])
 module = brgpu.DetectorModule(vocabulary=brgpu.Detector.load(f"{folder}/first").features)
 data = brgpu.DetectorDataModule(folder, split="train", val=folder, val_split="val")
@@ -85,7 +85,7 @@ def test_two_processes_learn_what_one_does(scenes, unseen, detector, tmp_path, m
 
 
 def test_a_trainers_limit_on_batches_still_trains(scenes, detector, monkeypatch):
-    monkeypatch.setattr("brgpu.detection.svm.rounds.images_per_batch", lambda words: 8)
+    monkeypatch.setattr("brgpu.detection.training.svm.rounds.images_per_batch", lambda words: 8)
     module = brgpu.DetectorModule(vocabulary=detector.features)
     pl.Trainer(accelerator="cpu", fast_dev_run=True).fit(
         module, datamodule=brgpu.DetectorDataModule(scenes)

@@ -10,18 +10,18 @@ import torch
 from torchvision.ops import batched_nms
 
 import brgpu
-from brgpu.detection.measure import neural_needs
-from brgpu.detection.neural.calibration import calibrate
-from brgpu.detection.neural.crops import Cropper
 from brgpu.detection.neural.evidence import FAINTEST, gather_evidence
 from brgpu.detection.neural.network import Dense, Network
 from brgpu.detection.neural.scene import Scene
-from brgpu.detection.neural.transfer import STARTER
 from brgpu.detection.overlap import max_overlap
 from brgpu.detection.partition import make_space
 from brgpu.detection.search import Limits, search
 from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
+from brgpu.detection.training.measure import neural_needs
+from brgpu.detection.training.neural.calibration import calibrate
+from brgpu.detection.training.neural.crops import Cropper
+from brgpu.detection.training.neural.transfer import STARTER
 from brgpu.images.load import load_image
 from brgpu.metrics.boxes import Ranked
 from tests.helpers import torchrun, write_video, write_voc
@@ -249,7 +249,7 @@ def test_a_trainers_precision_and_a_full_memory_change_nothing(scenes, small, mo
         return module.detector.bundle().fingerprint()
 
     expected = fit("32-true")
-    monkeypatch.setattr("brgpu.detection.data._MEMORY", 100_000)
+    monkeypatch.setattr("brgpu.detection.training.data._MEMORY", 100_000)
     assert fit("bf16-mixed") == expected
     with pytest.raises(brgpu.BrgpuError, match="precision"):
         fit("bf16-true")

@@ -8,7 +8,7 @@ from torchvision.ops import box_iou
 
 from brgpu.detection.overlap import cornered, max_overlap, min_overlap, union_box
 from brgpu.detection.partition import SCHEMES, make_partition, make_space
-from brgpu.detection.svm.constraints import descend
+from brgpu.detection.training.svm.constraints import descend
 
 partitions = st.builds(make_partition, st.sampled_from(SCHEMES), st.just(0.3), st.booleans())
 spaces = st.builds(

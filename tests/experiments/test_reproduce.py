@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from brgpu.app.cli import main
-from brgpu.detection.neural.transfer import STARTER
+from brgpu.detection.training.neural.transfer import STARTER
 from brgpu.experiments import trials
 from brgpu.storage.bundle import Bundle
 from tests.helpers import write_voc

@@ -4,7 +4,7 @@ import torch
 from scipy.optimize import minimize
 
 from brgpu.detection.settings import Settings
-from brgpu.detection.svm.constraints import Constraints
+from brgpu.detection.training.svm.constraints import Constraints
 from brgpu.svm.dual import Margins, solve_dual
 from brgpu.svm.linear import Pool, split_sgd
 from brgpu.svm.machines import AnchorPlanes, RadialBasis

@@ -13,7 +13,7 @@ from brgpu.detection.neural.evidence import Evidence, gather_evidence
 from brgpu.detection.neural.network import Network
 from brgpu.detection.neural.scene import Scene
 from brgpu.detection.partition import make_space
-from brgpu.detection.search import Leaves, Survey
+from brgpu.detection.search import Leaves, SearchProblem
 from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
 from brgpu.errors import BrgpuError
@@ -84,7 +84,7 @@ class NeuralRanking:
             self.spaces(sizes),
         )
 
-    def survey(self, maps: list[Tensor]) -> Survey:
+    def search_problem(self, maps: list[Tensor]) -> SearchProblem:
         """Prepare to search these maps."""
         scene, (slope, shift) = self.scene(maps), self.calibration
 
@@ -97,7 +97,9 @@ class NeuralRanking:
             every = torch.ones_like(leaves.lanes, dtype=torch.bool)
             return leaves.columns, scene.judge(leaves.lanes, leaves.sets, every).boxes
 
-        return Survey(torch.arange(len(maps), device=slope.device), scene.spaces, score, name)
+        return SearchProblem(
+            torch.arange(len(maps), device=slope.device), scene.spaces, score, name
+        )
 
     def bundle(self) -> Bundle:
         """Its tensors. The settings are stored by its owner."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from brgpu.detection.partition import make_space
 from brgpu.detection.refine import refine
-from brgpu.detection.search import Leaves, Score, Survey
+from brgpu.detection.search import Leaves, Score, SearchProblem
 from brgpu.detection.settings import Settings
 from brgpu.detection.svm.pyramid import Pyramid
 from brgpu.detection.svm.words import images_per_batch
@@ -128,7 +128,7 @@ class Ranking:
         """How many images to search together."""
         return images_per_batch(self.settings.words)
 
-    def survey(self, maps: list[Tensor]) -> Survey:
+    def search_problem(self, maps: list[Tensor]) -> SearchProblem:
         """Prepare to search these word maps, with a lane for each image and class."""
         pyramid, count = Pyramid(maps, self.settings), len(self.box_limits)
         lanes = torch.arange(len(maps) * count, device=self.box_limits.device)
@@ -144,7 +144,7 @@ class Ranking:
             return labels, boxes
 
         spaces = self.spaces(pyramid.sizes[images], classes)
-        return Survey(images, spaces, self.scorer(pyramid, images, classes), name)
+        return SearchProblem(images, spaces, self.scorer(pyramid, images, classes), name)
 
     def bundle(self) -> Bundle:
         """Its tensors. The settings are stored by its owner."""

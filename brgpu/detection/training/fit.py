@@ -8,9 +8,9 @@ import torch
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 
 from brgpu.datasets.dataset import Dataset
-from brgpu.detection.data import DetectorDataModule
 from brgpu.detection.detector import Detector
-from brgpu.detection.module import DetectorModule
+from brgpu.detection.training.data import DetectorDataModule
+from brgpu.detection.training.module import DetectorModule
 from brgpu.errors import BrgpuError
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike

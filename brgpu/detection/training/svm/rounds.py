@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from brgpu.detection.data import DetectorDataModule
-from brgpu.detection.learner import Ranks
 from brgpu.detection.settings import Settings
-from brgpu.detection.svm.constraints import Truth
 from brgpu.detection.svm.words import images_per_batch
+from brgpu.detection.training.data import DetectorDataModule
+from brgpu.detection.training.learner import Ranks
+from brgpu.detection.training.svm.constraints import Truth
 from brgpu.errors import BrgpuError
 from brgpu.features.batches import chunks
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from brgpu.detection.data import DetectorDataModule
 from brgpu.detection.tokens import Tokens
+from brgpu.detection.training.data import DetectorDataModule
 from brgpu.features.batches import chunks
 
 _SORTED = 4  # batches drawn at once, so that each can hold images of one shape

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from brgpu.detection.data import DetectorDataModule
 from brgpu.detection.detector import Detector
 from brgpu.detection.settings import Settings
+from brgpu.detection.training.data import DetectorDataModule
 
 T = TypeVar("T")
 

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brgpu.detection.data import DetectorDataModule
 from brgpu.detection.detector import Detector
-from brgpu.detection.learner import Learner, Ranks
-from brgpu.detection.measure import box_limits, neural_needs
-from brgpu.detection.neural.calibration import calibrate
-from brgpu.detection.neural.crops import Cropper, Crops
 from brgpu.detection.neural.evidence import gather_evidence
-from brgpu.detection.neural.losses import dense_loss, ranking_loss, unsure_tokens
 from brgpu.detection.neural.network import Network
 from brgpu.detection.neural.ranking import NeuralRanking
 from brgpu.detection.neural.scene import Scene
-from brgpu.detection.neural.transfer import Likeness, load_starter
 from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
+from brgpu.detection.training.data import DetectorDataModule
+from brgpu.detection.training.learner import Learner, Ranks
+from brgpu.detection.training.measure import box_limits, neural_needs
+from brgpu.detection.training.neural.calibration import calibrate
+from brgpu.detection.training.neural.crops import Cropper, Crops
+from brgpu.detection.training.neural.losses import dense_loss, ranking_loss, unsure_tokens
+from brgpu.detection.training.neural.transfer import Likeness, load_starter
 from brgpu.kernels.linear import fastest_dtype
 from brgpu.metrics.boxes import rank_detections
 

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brgpu.detection.neural.crops import Crops
 from brgpu.detection.neural.network import Dense, centres
 from brgpu.detection.neural.scene import Scene
 from brgpu.detection.overlap import box_overlap
 from brgpu.detection.partition import descend
 from brgpu.detection.search import Limits, search
 from brgpu.detection.tokens import Tokens
+from brgpu.detection.training.neural.crops import Crops
 
 _VOTERS = 9  # tokens that learn to vote for each object
 _PATHS = 10  # followed in each crop: to its best votes, and as many to objects that got none

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from brgpu.detection.data import DetectorDataModule, with_few_negatives
 from brgpu.detection.detector import Detector
-from brgpu.detection.learner import Learner, Ranks
-from brgpu.detection.measure import measure_class, svm_needs
 from brgpu.detection.refine import fit_refiner
 from brgpu.detection.settings import Settings
-from brgpu.detection.svm.constraints import Constraints, Miner
 from brgpu.detection.svm.pyramid import Pyramid
 from brgpu.detection.svm.ranking import Ranker, Ranking, TaskMap
-from brgpu.detection.svm.rounds import MiningBatch, Rounds
 from brgpu.detection.svm.words import WordMaps
+from brgpu.detection.training.data import DetectorDataModule, with_few_negatives
+from brgpu.detection.training.learner import Learner, Ranks
+from brgpu.detection.training.measure import measure_class, svm_needs
+from brgpu.detection.training.svm.constraints import Constraints, Miner
+from brgpu.detection.training.svm.rounds import MiningBatch, Rounds
 
 
 class SvmLearner(Learner):

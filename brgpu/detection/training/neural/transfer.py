@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brgpu.datasets.dataset import Dataset
-from brgpu.detection.data import DetectorDataModule
 from brgpu.detection.detector import Detector
 from brgpu.detection.neural.network import centres
 from brgpu.detection.overlap import centred
 from brgpu.detection.tokens import SPREAD, Tokens
+from brgpu.detection.training.data import DetectorDataModule
 from brgpu.features.pretrained import Model
 from brgpu.storage.bundle import Bundle
 
 #: Made by `brgpu reproduce neural`: a network less its classes, and typical tokens.
-STARTER = Path(__file__).with_name("starter.safetensors")
+STARTER = Path(__file__).parents[2] / "neural" / "starter.safetensors"
 _TYPICAL = 4096
 _IMAGES = 300  # enough to find each class's mean token
 _ALIKE = 0.6  # the likeness from which a token may be of the class

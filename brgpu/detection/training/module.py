@@ -9,16 +9,16 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from brgpu.detection.data import DetectorDataModule
 from brgpu.detection.detector import Detector
 from brgpu.detection.features import Features
-from brgpu.detection.learner import Learner, Ranks
-from brgpu.detection.neural.learner import NeuralLearner
 from brgpu.detection.results import Detections, score_detections
 from brgpu.detection.settings import Settings
-from brgpu.detection.svm.learner import SvmLearner
 from brgpu.detection.svm.ranking import Ranker, TaskMap
 from brgpu.detection.svm.words import WordMaps
+from brgpu.detection.training.data import DetectorDataModule
+from brgpu.detection.training.learner import Learner, Ranks
+from brgpu.detection.training.neural.learner import NeuralLearner
+from brgpu.detection.training.svm.learner import SvmLearner
 from brgpu.errors import BrgpuError
 from brgpu.storage.bundle import Bundle
 

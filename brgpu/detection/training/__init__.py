@@ -1,0 +1,1 @@
+"""Training a detector with Lightning. This imports the model, and the model never imports this."""
