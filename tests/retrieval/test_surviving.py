@@ -170,7 +170,7 @@ from brgpu.retrieval.ingest import reading, update
 
 update._COMMIT_EVERY, load = 0, reading.Reader._load
 if os.environ["RANK"] == "1":
-    fatal = lambda task: task.order and "/8" in task.order.path[-8:]
+    fatal = lambda task: isinstance(task, reading.Order) and "/8" in task.path[-8:]
     reading.Reader._load = lambda self, task: os._exit(1) if fatal(task) else load(self, task)
 brgpu.Index.build(sys.argv[1], sys.argv[2], encoder=sys.argv[3], distributed=True)
 """

@@ -1,7 +1,7 @@
-"""What any rank can do with a file: name its bytes and its pixels, and encode it."""
+"""The work on a file that any process can do: hash its bytes and its pixels, and encode it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +11,11 @@ from torch import Tensor
 from brgpu.distributed import Job
 from brgpu.encoding.encoder import Encoder
 from brgpu.errors import ImageError
-from brgpu.features.batches import batch_size, chunks, extract_all
+from brgpu.features.batches import Keyed, batch_size, extract_all, map_in_batches, map_in_threads
 from brgpu.features.colours import colour_shares
 from brgpu.images.decode import Size, refuse_raw
 from brgpu.images.identity import Identity, identify, load_identified
-from brgpu.images.load import Moment, Photo, in_background, pictures
+from brgpu.images.load import Moment, Photo, pictures
 from brgpu.images.perceptual import perceptual_hash
 from brgpu.images.walk import is_video
 from brgpu.retrieval.store import catalogue
@@ -56,30 +56,43 @@ class Reading:
 Result = Reading | ImageError | None
 
 
-@dataclass
-class _Task:
-    """One picture on its way from the file to the encoder."""
+class _Picture(NamedTuple):
+    """A photo or a video frame on its way to the encoder.
 
-    number: int
-    order: Order | None
-    result: Result = None
+    Attributes:
+        order: Its file.
+        reading: What is known of it so far.
+        photo: Its pixels; None for a video that the index holds already, which is not decoded.
+    """
+
+    order: Order
+    reading: Reading
     photo: Photo | None = None
 
 
-def _digest(task: tuple[int, str]) -> tuple[int, Order | ImageError]:
-    number, path = task
-    try:
-        return number, Order(path, bytes_digest(refuse_raw(path)), is_video(path))
-    except ImageError as error:
-        return number, error
+#: What a loading thread is given: a photo's file, a part of a video, or None for nothing to do.
+_Task = Order | _Picture | None
 
 
-def _digests(paths: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Order | ImageError]]:
-    return (result for result in in_background(_digest, paths) if isinstance(result, tuple))
+def _order_for(path: str) -> Order:
+    return Order(path, bytes_digest(refuse_raw(path)), is_video(path))
+
+
+def _digest(paths: Iterable[tuple[int, str]]) -> Iterator[Keyed[int, Order]]:
+    return map_in_threads(_order_for, (Keyed(number, path) for number, path in paths))
 
 
 def _is_held(source: Catalogue, order: Order, identity: Identity) -> bool:
+    """Whether the index has a file with the same bytes or the same pixels."""
     return any(source.with_digest(order.digest)) or any(source.with_digest(identity.digest))
+
+
+def _describe(reading: Reading, photo: Photo) -> None:
+    """Fill in everything that comes from the pixels, but the vector."""
+    image = photo.to_pil()
+    reading.size = photo.size
+    reading.hash = perceptual_hash(image)
+    reading.colours = colour_shares(image)
 
 
 class Reader:
@@ -91,67 +104,71 @@ class Reader:
 
     @property
     def jobs(self) -> dict[str, Job]:
-        """The jobs: "digest" makes orders of paths, and "read" takes those, or None to pass."""
-        return {"digest": _digests, "read": self._read}
+        """The jobs for a `WorkerGroup`.
 
-    def _frames(self, number: int, order: Order) -> Iterator[_Task]:
+        "digest" makes an `Order` of each path. "read" gives the `Result`s of each order, and
+        None for None.
+        """
+        return {"digest": _digest, "read": self._read}
+
+    def _read(self, orders: Iterable[tuple[int, Order | None]]) -> Iterator[tuple[int, Result]]:
+        tasks = (
+            Keyed[int, _Task](number, task)
+            for number, order in orders
+            for task in self._tasks(order)
+        )
+        loaded = map_in_threads(self._load, tasks)
+        return map_in_batches(self._encode, loaded, batch_size(self._encoder.device))
+
+    def _tasks(self, order: Order | None) -> Iterable[_Task | ImageError]:
+        """A video is decoded here, frame after frame. A photo is left to the threads."""
+        return self._frames(order) if order and order.is_video else [order]
+
+    def _frames(self, order: Order) -> Iterator[_Picture | ImageError]:
         try:
             identity = identify(order.path)
         except ImageError as error:
-            yield _Task(number, order, error)
+            yield error
             return
         with catalogue.transaction(self._folder) as source:
             held = _is_held(source, order, identity)
         if held:
-            yield _Task(number, order, Reading(identity))
+            yield _Picture(order, Reading(identity))
             return
         for frame in pictures(order.path, True, self._encoder.fit_size):
             if isinstance(frame.source, Moment) and isinstance(frame.image, Photo):
-                yield _Task(number, order, Reading(identity, moment=frame.source), frame.image)
+                yield _Picture(order, Reading(identity, moment=frame.source), frame.image)
             elif isinstance(frame.image, ImageError):
-                yield _Task(number, order, frame.image)
+                yield frame.image
 
-    def _tasks(self, orders: Iterable[tuple[int, Order | None]]) -> Iterator[_Task]:
-        for number, order in orders:
-            if order and order.is_video:
-                yield from self._frames(number, order)
-            else:
-                yield _Task(number, order)
-
-    def _load(self, task: _Task) -> _Task:
-        """Decode a photo, and describe it or a frame. This runs in threads."""
-        if task.order and task.result is None:
-            try:
-                photo, identity = load_identified(task.order.path, self._encoder.fit_size)
-            except ImageError as error:
-                return replace(task, result=error)
-            if not photo.drawn:
-                task = replace(task, result=Reading(identity), photo=photo)
-        if task.photo and isinstance(task.result, Reading):
-            image = task.photo.to_pil()
-            task.result.size = task.photo.size
-            task.result.hash = perceptual_hash(image)
-            task.result.colours = colour_shares(image)
+    def _load(self, task: _Task) -> _Picture | None:
+        """Decode a photo, and describe it or a frame. Our own drawings give None."""
+        if isinstance(task, Order):
+            photo, identity = load_identified(task.path, self._encoder.fit_size)
+            task = None if photo.drawn else _Picture(task, Reading(identity), photo)
+        if task and task.photo:
+            _describe(task.reading, task.photo)
         return task
 
-    def _encode(self, batch: list[_Task]) -> None:
-        """Give a vector to each picture whose content is new."""
-        readings, photos = [], []
-        with catalogue.transaction(self._folder) as source:
-            for task in batch:
-                if not (task.order and task.photo and isinstance(task.result, Reading)):
-                    continue
-                if task.result.moment or not _is_held(source, task.order, task.result.identity):
-                    readings.append(task.result)
-                    photos.append(task.photo)
+    def _encode(self, batch: list[_Picture | None]) -> list[Reading | None]:
+        """Return each picture's reading, with a vector if its content is new to the index."""
+        new = self._new([picture for picture in batch if picture and picture.photo])
+        photos = [picture.photo for picture in new if picture.photo]
         if photos:
             vectors = torch.stack(extract_all(self._encoder.encode, photos, self._encoder.device))
-            for reading, vector in zip(readings, vectors.cpu(), strict=True):
-                reading.vector = vector.clone()  # else it takes its batch along to another rank
+            for picture, vector in zip(new, vectors.cpu(), strict=True):
+                # A view would take its whole batch along to another process.
+                picture.reading.vector = vector.clone()
+        return [picture.reading if picture else None for picture in batch]
 
-    def _read(self, orders: Iterable[tuple[int, Order | None]]) -> Iterator[tuple[int, Result]]:
-        loaded = (t for t in in_background(self._load, self._tasks(orders)) if isinstance(t, _Task))
-        for batch in chunks(loaded, batch_size(self._encoder.device)):
-            if any(task.photo for task in batch):
-                self._encode(batch)
-            yield from ((task.number, task.result) for task in batch)
+    def _new(self, decoded: list[_Picture]) -> list[_Picture]:
+        """The pictures that the index does not hold. A video is decoded only if it is new."""
+        if not decoded:
+            return []
+        with catalogue.transaction(self._folder) as source:
+            return [
+                picture
+                for picture in decoded
+                if picture.reading.moment
+                or not _is_held(source, picture.order, picture.reading.identity)
+            ]
