@@ -94,8 +94,8 @@ class Evidence(NamedTuple):
         return flags | same_vectors(self.vectors, opposite.vectors)
 
 
-def _overlaps(place: Place, others: Iterable[Place]) -> bool:
-    return any(place.covers(other.time) or other.covers(place.time) for other in others)
+def _overlaps(place: Place, opposites: Iterable[Place]) -> bool:
+    return any(place.covers(other.time) or other.covers(place.time) for other in opposites)
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,7 @@ class Concept:
         by_mark: (n,) bool, which positives were marked among hits, and not given as examples.
         weights: (D,) float32.
         bias: Added to every score.
+        pool: The folder of the index of negatives that it was learned against, if there was one.
         positive_places, negative_places: For each of those, its `Place` if it has one.
     """
 
@@ -124,12 +125,20 @@ class Concept:
     by_mark: Tensor
     weights: Tensor
     bias: float = 0.0
+    pool: str | None = None
     positive_places: Sequence[Place | None] = ()
     negative_places: Sequence[Place | None] = ()
 
     @classmethod
     def blank(cls, encoder: str, text: str | None, prior: Tensor) -> "Concept":
-        """A concept with no examples and no weights yet."""
+        """Start a concept, as `Index.learn` does.
+
+        Args:
+            encoder, text, prior: As in the attributes.
+
+        Returns:
+            A concept with no examples, and weights of zero.
+        """
         none = prior[:0]
         return cls(encoder, text, prior, none, none, none[:, 0].bool(), none.sum(0))
 
@@ -138,7 +147,7 @@ class Concept:
         return f"Concept({self.text!r}, {marks}, {self.encoder})"
 
     def without_positives(self) -> "Concept":
-        """The same words and negatives."""
+        """Return a concept with the same words and negatives, and no positives."""
         return replace(
             self, positives=self.positives[:0], by_mark=self.by_mark[:0], positive_places=()
         )
@@ -146,8 +155,17 @@ class Concept:
     def marked(
         self, right: Evidence | Tensor, wrong: Evidence | Tensor, *, on_hits: bool = False
     ) -> "Concept":
-        """With this evidence too. The later mark wins, and `wrong` is the latest."""
-        right, wrong = Evidence.of(right), Evidence.of(wrong)
+        """Add evidence without learning from it, which is the first step of `Index.refine`.
+
+        Args:
+            right, wrong: (n, D) and (m, D) vectors. A later mark wins, and `wrong` is the latest.
+            on_hits: Whether `right` was marked among hits, and not given as examples.
+
+        Returns:
+            A new concept, which still has the old weights.
+        """
+        right = Evidence.of(right)
+        wrong = Evidence.of(wrong)
         device = right.vectors.device
         positives = _earlier(self.positives.to(device), self.positive_places)
         negatives = _earlier(self.negatives.to(device), self.negative_places)
@@ -167,14 +185,25 @@ class Concept:
         )
 
     def save(self, path: PathLike) -> None:
-        """Write one file, atomically. Only another concept is ever replaced."""
+        """Write the concept to one file, which appears whole or not at all.
+
+        Args:
+            path: Where to. If a file is there, it is replaced only if it is another concept.
+        """
         tensors = {k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
         settings = {k: v for k, v in vars(self).items() if k not in tensors}
         Bundle(settings, tensors).save(path, "concept")
 
     @classmethod
     def load(cls, path: PathLike) -> "Concept":
-        """Read what `save` wrote."""
+        """Read a concept that `save` wrote, in this or any earlier release.
+
+        Args:
+            path: Its file. Opening it runs no code.
+
+        Returns:
+            The concept, with its tensors on the CPU.
+        """
         with Bundle.opened(path, "concept") as bundle:
             fields: dict[str, Any] = bundle.settings | bundle.tensors
             for name in ("positive_places", "negative_places"):  # format version 1 has none

@@ -5,9 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, wraps
-from numbers import Number, Real
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 import numpy as np
 import torch
@@ -17,50 +16,43 @@ from brgpu.devices import Device, choose_device
 from brgpu.distributed import WorkerGroup, worker_group
 from brgpu.encoding.encoder import Encoder
 from brgpu.encoding.registry import load_encoder
-from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import as_list, expand, is_path
+from brgpu.errors import BrgpuError
+from brgpu.images.load import as_list, is_path
+from brgpu.retrieval.arguments import (
+    ExamplesLike,
+    ItemsLike,
+    KeysLike,
+    Matrix,
+    Media,
+    PathsLike,
+    Query,
+    SearchOptions,
+    Solver,
+    as_keys,
+    check_count,
+    check_text,
+    is_weights,
+)
 from brgpu.retrieval.concept import Concept, Evidence
 from brgpu.retrieval.hits import Hit, Hits
 from brgpu.retrieval.ingest import building
 from brgpu.retrieval.ingest.files import Report
 from brgpu.retrieval.learn import learning
-from brgpu.retrieval.learn.examples import Examples, check_text, is_like_a_path
-from brgpu.retrieval.learn.senses import Sense, find_senses
-from brgpu.retrieval.matrices import as_matrix, float_blocks
-from brgpu.retrieval.search.filters import as_id
-from brgpu.retrieval.search.instance import ENOUGH_INLIERS, Verifier
-from brgpu.retrieval.search.ranking import LeftOut, Scorer, rank
-from brgpu.retrieval.search.runs import Runs
+from brgpu.retrieval.learn.examples import Examples, gather_evidence
+from brgpu.retrieval.learn.senses import FEW_EXAMPLES, Sense, split_into_senses
+from brgpu.retrieval.matrices import as_matrix
+from brgpu.retrieval.search.instance import rerank_by_geometry
+from brgpu.retrieval.search.ranking import Scorer, rank
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store import catalogue
 from brgpu.retrieval.store import folder as store
 from brgpu.storage.atomic import PathLike
 
+if TYPE_CHECKING:
+    from brgpu.retrieval.learn.web.sources import WebSource
+
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _check_count(name: str, value: object) -> int:
-    if (count := as_id(value)) is None or count < 1:
-        raise BrgpuError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return count
-
-
-def _is_weights(query: object) -> bool:
-    """Whether a query is given as numbers, and not as pictures."""
-    if isinstance(query, Tensor | np.ndarray):
-        return query.ndim < 3
-    return isinstance(query, list | tuple) and all(isinstance(value, Number) for value in query)
-
-
-def _as_keys(given: Iterable[str | Hit]) -> list[str]:
-    keys = [key.key if isinstance(key, Hit) else key for key in as_list(given)]
-    for key in keys:
-        if not isinstance(key, str) or is_like_a_path(key):
-            raise BrgpuError(
-                f"{key!r} is no Hit.key. To get the items under a path, search with folder=."
-            )
-    return keys
 
 
 def _retrying(method: Callable[Concatenate["Index", P], T]) -> Callable[Concatenate["Index", P], T]:
@@ -69,43 +61,63 @@ def _retrying(method: Callable[Concatenate["Index", P], T]) -> Callable[Concaten
     @wraps(method)
     def call(self: "Index", /, *args: P.args, **options: P.kwargs) -> T:
         while True:
-            before = self._state
+            columns = self._latest and self._latest.store.columns.keys()
             try:
                 return method(self, *args, **options)
             except (BrgpuError, FileNotFoundError):
-                if (
-                    before is None
-                    or self.snapshot().store.columns.keys() == before.store.columns.keys()
-                ):
+                if columns is None or self.snapshot().store.columns.keys() == columns:
                     raise
 
     return call
 
 
 class Index:
-    """A searchable collection in a folder. Each call sees the last commit, from any process."""
+    """A searchable collection, kept in a folder. Make one with `build`, `from_vectors` or `open`.
+
+    An *item* is a photo, a sampled video frame or a bare vector. Each has an id and a vector of D
+    numbers. Every call sees the last commit, from whichever process made it.
+
+    Attributes:
+        path: Its folder, as an absolute path.
+        device: Where it searches and learns.
+        report: What the last `build` or `add` on this object did.
+
+    >>> import torch
+    >>> index = Index.from_vectors(torch.eye(3), "axes.brgpu", names=["x", "y", "z"])
+    >>> [hit.path for hit in index.search([0.0, 2.0, 1.0], k=2)]
+    ['y', 'z']
+    >>> concept = index.refine(index.learn(positives=0), wrong=2)
+    >>> [hit.path for hit in index.search(concept)]
+    ['x', 'y']
+    """
 
     def __init__(self, path: PathLike, device: Device | list[Device] = None) -> None:
-        self._devices = [
-            choose_device(d) for d in (device if isinstance(device, list) else [device])
-        ]
-        self.path, self.device = Path(os.path.abspath(path)), self._devices[0]
-        #: What the last `build` or `add` of this object did.
+        devices = device if isinstance(device, list) else [device]
+        self._devices = [choose_device(name) for name in devices]
+        self.device = self._devices[0]
+        self.path = Path(os.path.abspath(path))
         self.report = Report()
         store.require(self.path)
         self._lock = threading.Lock()
-        self._state: Snapshot | None = None
+        self._latest: Snapshot | None = None
         self._meta = self.snapshot().store.meta
+
+    # Making and changing an index
 
     @classmethod
     def open(cls, path: PathLike, *, device: Device | list[Device] = None) -> "Index":
-        """Open an index. Its vectors are mapped, not read. A list of cards shares the search."""
+        """Open an index. Its vectors are mapped into memory, and not read.
+
+        Args:
+            path: Its folder.
+            device: By default CUDA if it works. Several cards share each search among them.
+        """
         return cls(path, device)
 
     @classmethod
     def build(
         cls,
-        folders: PathLike | Sequence[PathLike],
+        folders: PathsLike,
         out: PathLike,
         *,
         encoder: Encoder | PathLike | None = None,
@@ -113,13 +125,20 @@ class Index:
         distributed: bool = False,
         device: Device = None,
     ) -> "Index":
-        """Index the photos and videos in `folders`. If `out` is an index, add what is new to it.
+        """Index photos and videos, or bring an index of them up to date.
 
-        `encoder` is siglip (the default), dinov2, bow, bow300, fisher, picodes, a model id or
-        folder, another index's `encoder`, or a file that one was saved to.
-        With `prune`, the items of files that are gone are deleted; a folder that has vanished
-        can be named for that. No other item's id changes.
-        With `distributed`, every process that `torchrun` started makes this call, and helps.
+        Args:
+            folders: One or more folders or files.
+            out: The index's folder. If it exists, only pixels that it has not seen are encoded.
+            encoder: siglip (the default), dinov2, bow, bow300, fisher or picodes; a model's id or
+                folder; an `Encoder`, such as another index's; or a file that one was saved to.
+            prune: Delete the items of the files that are gone from `folders`, which may name one
+                that has vanished. No other item's id changes.
+            distributed: Every process that `torchrun` started makes this call, and helps.
+            device: By default CUDA if it works.
+
+        Returns:
+            The index, whose `report` says what was added, hidden and skipped.
         """
         path = Path(os.path.abspath(out))
         with worker_group(distributed, device) as workers:
@@ -134,57 +153,77 @@ class Index:
                 made = building.create_for_files(path, encoder, roots, workers.device)
                 index = cls(path, workers.device)
                 index.encoder = made
-            index.report = building.add_files(path, index.encoder, roots, workers, prune)
+            index.report = building.add_files(path, index.encoder, roots, workers, prune=prune)
         return index
 
     @classmethod
     def from_vectors(
         cls,
-        vectors: Any,
+        vectors: Matrix,
         out: PathLike,
         *,
         names: Sequence[object] | None = None,
         device: Device = None,
     ) -> "Index":
-        """A new index of (N, D) vectors, scored as they are. Row i has id i and path names[i]."""
-        path, chosen = Path(os.path.abspath(out)), choose_device(device)
-        report = building.create_from_vectors(path, as_matrix(vectors), names, chosen)
-        index = cls(path, chosen)
+        """Make a new index of your own vectors, which are scored as they are, without normalising.
+
+        Args:
+            vectors: (N, D) finite numbers. Row i gets the id i.
+            out: A folder that does not exist, or is empty.
+            names: N names, which hits give as their `path`.
+            device: By default CUDA if it works.
+        """
+        path = Path(os.path.abspath(out))
+        device = choose_device(device)
+        report = building.create_from_vectors(path, as_matrix(vectors), names, device)
+        index = cls(path, device)
         index.report = report
         return index
 
-    def add(self, more: Any, *, names: Sequence[object] | None = None) -> Report:
-        """Add folders or files or, to an index of vectors, an (n, D) batch."""
-        more = more if isinstance(more, Tensor | np.ndarray) else as_list(more)
-        if isinstance(more, list) and all(map(is_path, more)):
-            roots, alone = building.find_roots(more, self.path), WorkerGroup(self.device)
-            self.report = building.add_files(self.path, self.encoder, roots, alone, False)
-        elif self.encoder:
+    def add(self, more: PathsLike | Matrix, *, names: Sequence[object] | None = None) -> Report:
+        """Add to the index.
+
+        Args:
+            more: Folders or files or, for an index of vectors, (n, D) more of them.
+            names: For vectors, n names.
+
+        Returns:
+            What was done, which is also kept as `report`.
+        """
+        given = more if isinstance(more, Tensor | np.ndarray) else as_list(more)
+        if isinstance(given, list) and all(map(is_path, given)):
+            roots = building.find_roots(given, self.path)
+            self.report = building.add_files(
+                self.path, self.encoder, roots, WorkerGroup(self.device)
+            )
+        elif self._meta["has_encoder"]:
             raise BrgpuError(
                 f"This index holds {self.encoder_identity} vectors of files; give it folders or "
                 "files."
             )
         else:
-            self.report = building.add_matrix(self.path, as_matrix(more), names, self.device)
+            self.report = building.add_matrix(self.path, as_matrix(given), names, self.device)
         return self.report
 
     def compress(self) -> None:
         """Train the cascade's codes now, even if the collection is too small to gain from them."""
         building.compress(self.path, self.device)
 
+    # What it holds
+
     def snapshot(self) -> Snapshot:
-        """The last commit."""
+        """The last commit, as brgpu's own modules use it."""
         with self._lock, catalogue.transaction(self.path) as source:
-            meta, known = source.meta(), self._state and self._state.store.meta
-            if known and known["id"] != meta.get("id"):
+            meta = source.meta()
+            if self._latest and self._latest.store.meta["id"] != meta.get("id"):
                 raise BrgpuError(f"The index {self.path} was replaced by another; open it again.")
-            if self._state is None or known != meta:
-                self._state = Snapshot(self.path, source, self._devices)
-            return self._state
+            if self._latest is None or self._latest.store.meta != meta:
+                self._latest = Snapshot(self.path, source, self._devices)
+            return self._latest
 
     @cached_property
     def encoder(self) -> Encoder | None:
-        """What made its vectors; None for `from_vectors`."""
+        """What made its vectors, or None if they were given to `from_vectors`."""
         if not self._meta["has_encoder"]:
             return None
         if not (path := self.path / store.ENCODER).exists():
@@ -211,6 +250,7 @@ class Index:
             )
 
     def __len__(self) -> int:
+        """The number of items, less the hidden ones, whose files are gone or have changed."""
         return self.snapshot().count
 
     def __repr__(self) -> str:
@@ -218,98 +258,98 @@ class Index:
 
     @_retrying
     def info(self) -> dict[str, Any]:
-        """What it holds. Every byte is read and checked for damage."""
+        """Read every byte, raise if any is damaged, and say what the index holds.
+
+        Returns:
+            The numbers of `items` and `hidden` items, the `encoder`, its `dimensions`, whether the
+            `cascade` is in use, the size in `bytes`, and each `skipped` file's path and reason.
+        """
         _ = self.encoder  # loading it checks it
         return self.snapshot().describe()
 
     def items(self) -> Iterator[Hit]:
-        """Every item, by id, as hits with a score of 0."""
+        """Yield every item in the order of the ids, as a hit with a score of 0."""
         snapshot = self.snapshot()
         for rows in snapshot.cascade.visible().split(1024):
             yield from snapshot.items.hits(rows)
 
+    @_retrying
     def sample(self, count: int) -> Hits:
-        """About `count` items, drawn evenly: background for `Detector.train`, for one."""
+        """Draw some items evenly, and the same ones each time: background for training, for one.
+
+        Args:
+            count: About how many.
+
+        Returns:
+            Hits with a score of 0, in the order of the ids.
+        """
         snapshot = self.snapshot()
-        rows = snapshot.sample(_check_count("count", count) if count != 0 else 0)
-        return Hits(snapshot.items.hits(rows))
+        return Hits(snapshot.items.hits(snapshot.sample(check_count("count", count, least=0))))
 
     @_retrying
-    def find(
-        self, keys: Iterable[str | Hit], *, hidden: bool = False, copies: bool = False
-    ) -> Hits:
-        """The items that some keys name, in order. A key that names none is passed over.
+    def find(self, keys: KeysLike, *, hidden: bool = False, copies: bool = False) -> Hits:
+        """Look items up by their keys.
 
         Args:
             keys: Values of `Hit.key`, from this or any earlier release; or hits.
             hidden: Also give items whose files are gone or have changed.
             copies: Give every file that shows a picture, and not only the first.
+
+        Returns:
+            Hits with a score of 0, in the order of `keys`. A key that names no item gives none.
         """
-        found = self.snapshot().items.find(_as_keys(keys), hidden=hidden, copies=copies)
+        found = self.snapshot().items.find(as_keys(keys), hidden=hidden, copies=copies)
         return Hits(hit for _, hit in found)
 
     @_retrying
-    def edited(self, keys: Iterable[str | Hit]) -> dict[str, Hit]:
-        """What became of pictures whose pixels were edited, and so have a new key and id.
+    def edited(self, keys: KeysLike) -> dict[str, Hit]:
+        """Say what became of pictures whose pixels were edited, and so have a new key and id.
 
         Args:
             keys: As for `find`.
 
         Returns:
-            For each key that `find` passes over, the item that its file holds now, if any.
+            For each key that `find` gives nothing for, the item that its file holds now, if any.
         """
-        return self.snapshot().items.edited(_as_keys(keys))
+        return self.snapshot().items.edited(as_keys(keys))
 
     @_retrying
-    def vectors(self, examples: Any) -> Tensor:
-        """(n, D) float32 vectors of item ids, or of any other examples."""
+    def vectors(self, examples: ExamplesLike) -> Tensor:
+        """Look up or encode vectors.
+
+        Args:
+            examples: Hits, item ids, or any other examples that `learn` takes.
+
+        Returns:
+            (n, D) float32 on `device`, in the order given. A folder stands for its images.
+        """
         return Examples(examples, self.snapshot()).vectors(self.encoder)
 
-    @_retrying
-    def _fit(
-        self, concept: Concept, pool: "Index | PathLike | None", solver: str = "dual"
-    ) -> Concept:
-        other = (
-            self if pool is None else pool if isinstance(pool, Index) else Index(pool, self.device)
-        )
-        self._check(other.encoder_identity, f"The pool {other.path}")
-        snapshot = (
-            other if other.device == self.device else Index(other.path, self.device)
-        ).snapshot()
-        own = snapshot.store.meta["id"] == self._meta["id"]
-        probe = snapshot.probe if own else None
-        searched = None if own or not len(self) else self.snapshot().probe
-        negatives = snapshot.pool(learning.pool_size(snapshot.store.vectors.dim, own))
-        return learning.fit(concept, negatives, probe, solver, searched=searched)
-
-    @_retrying
-    def _evidence(self, right: Any, wrong: Any, concept: Concept | None) -> list[Evidence]:
-        """Right and wrong examples, to start a concept with or to add to one."""
-        snapshot = self.snapshot()
-        examples = [Examples(given, snapshot) for given in (right, wrong)]
-        held = len(concept.positives) + len(concept.negatives) if concept else 0
-        learning.check_example_count(held + sum(map(len, examples)), snapshot.store.vectors.dim)
-        runs = Runs(snapshot, concept.weights.to(self.device)) if concept else None
-        return [own.evidence(self.encoder, runs) for own in examples]
+    # Learning
 
     def learn(
         self,
         text: str | None = None,
-        positives: Any = None,
-        negatives: Any = None,
+        positives: ExamplesLike | None = None,
+        negatives: ExamplesLike | None = None,
         *,
-        web: Any = None,
+        web: "bool | str | WebSource | None" = None,
         pool: "Index | PathLike | None" = None,
-        solver: str = "dual",
+        solver: Solver = "dual",
     ) -> Concept:
         """Learn a concept from any mix of words and examples.
 
         Args:
-            positives, negatives: Paths, folders, images, `Crop`s, hits, item ids or vectors.
+            text: Words that name it. They need an encoder that reads words, or `web`.
+            positives, negatives: Examples of it, and of what it is not: paths, folders, images,
+                `Crop`s, hits, item ids or (D,) vectors; one or many, and 20,000 at most.
             web: Fetch examples of `text` from commons (True), openverse, searxng:ADDRESS or brave.
-            pool: An index of things that are not wanted. By default it is a random sample of
-                this one, which is treated as unlabelled.
-            solver: "dual", or the paper's "sgd".
+            pool: An index of things that are not wanted, to learn against. By default it is a
+                random sample of this one, which is treated as unlabelled.
+            solver: "dual", which is exact, or the paper's "sgd", which makes no use of words.
+
+        Returns:
+            A concept to `search` for, `refine` or save.
         """
         check_text(text)
         right, wrong = self._evidence(positives, negatives, None)
@@ -333,151 +373,191 @@ class Index:
     def refine(
         self,
         concept: Concept,
-        right: Any = None,
-        wrong: Any = None,
+        right: ExamplesLike | None = None,
+        wrong: ExamplesLike | None = None,
         *,
         pool: "Index | PathLike | None" = None,
     ) -> Concept:
-        """Relevance feedback: learn again with these marks too.
+        """Relevance feedback: learn again, with these marks too.
 
         The last mark on a picture wins, and a mark on a video hit covers its whole span.
 
         Args:
+            concept: From any index with the same encoder. It is left as it is.
             right, wrong: Hits, item ids, or any other examples that `learn` takes.
-            pool: As for `learn`. A concept does not hold its pool, so give it again.
+            pool: As for `learn`; by default the concept's own. Give this index to do without.
+
+        Returns:
+            A new concept.
         """
         if not isinstance(concept, Concept):
             raise BrgpuError(f"Only a concept can be refined, not a {type(concept).__name__}.")
         self._check(concept.encoder, "The concept")
-        return self._fit(concept.marked(*self._evidence(right, wrong, concept), on_hits=True), pool)
+        marks = self._evidence(right, wrong, concept)
+        return self._fit(concept.marked(*marks, on_hits=True), pool)
+
+    @_retrying
+    def _evidence(
+        self, right: ExamplesLike | None, wrong: ExamplesLike | None, concept: Concept | None
+    ) -> tuple[Evidence, Evidence]:
+        return gather_evidence(right, wrong, concept, self.snapshot(), self.encoder)
+
+    def _open_pool(self, pool: "Index | PathLike | None", concept: Concept) -> "Index":
+        if pool is None and concept.pool and not store.exists(Path(concept.pool)):
+            raise BrgpuError(
+                f"The concept was learned against the pool {concept.pool}, which is gone. Give "
+                "its new place as the pool or, to do without one, this index."
+            )
+        if pool is None:
+            pool = concept.pool or self
+        if not (isinstance(pool, Index) and pool.device == self.device):
+            pool = Index(pool.path if isinstance(pool, Index) else pool, self.device)
+        self._check(pool.encoder_identity, f"The pool {pool.path}")
+        return pool
+
+    @_retrying
+    def _fit(
+        self, concept: Concept, pool: "Index | PathLike | None", solver: Solver = "dual"
+    ) -> Concept:
+        """Give a concept the weights that its evidence calls for."""
+        pool = self._open_pool(pool, concept)
+        is_unlabelled = pool._meta["id"] == self._meta["id"]
+        snapshot = pool.snapshot()
+        sample = snapshot.pool(learning.pool_size(self._meta["dim"], is_unlabelled))
+        if is_unlabelled:
+            return learning.fit(replace(concept, pool=None), sample, snapshot.probe, solver)
+        searched = self.snapshot().probe if len(self) else None
+        concept = replace(concept, pool=str(pool.path))
+        return learning.fit(concept, sample, None, solver, searched=searched)
 
     def _concept(self, query: Any) -> Concept:
         """A concept as it is, or one learned from words or from pictures."""
         if isinstance(query, Concept):
             self._check(query.encoder, "The concept")
             return query
-        if query is None or _is_weights(query):
+        if query is None or is_weights(query):
             raise BrgpuError("A query here is a concept, words, or one or more pictures.")
         return self.learn(query) if isinstance(query, str) else self.learn(positives=query)
 
-    def _scorer(self, query: Any) -> Scorer:
-        if not _is_weights(query):
-            concept = self._concept(query)
-            wrong = LeftOut(concept.negatives, concept.negative_places)
-            return Scorer(concept.weights.to(self.device), concept.bias, wrong)
-        if tuple(np.shape(query)) != (self._meta["dim"],):
-            raise BrgpuError(
-                "A query is a concept, words, pictures, or a weight vector of shape "
-                f"({self._meta['dim']},)."
-            )
-        matrix = as_matrix(query[None] if isinstance(query, Tensor) else [query])
-        weights = next(float_blocks(matrix)).to(self.device)
-        return Scorer(weights[0], 0.0, LeftOut(weights[:0]))
+    # Searching
 
-    @_retrying
     def search(
         self,
-        query: Any,
+        query: Query,
         k: int = 50,
         *,
         exact: bool = False,
-        folder: Any = None,
-        media: str | None = None,
-        colour: Any = None,
-        within: Any = None,
+        folder: PathsLike | None = None,
+        media: Media | None = None,
+        colour: str | Iterable[str] | None = None,
+        within: ItemsLike | None = None,
         fold: bool | float = False,
         after: Hit | None = None,
     ) -> Hits:
-        """The best k items, best first. Ties go to the lower id.
+        """Rank the collection.
 
         A run of matching frames in a video is one hit. What a concept holds as wrong is left out.
 
         Args:
-            query: A concept; words; images, `Crop`s, hits or `Path`s to search by; or (D,) weights.
+            query: A concept; a string of words; images, `Crop`s, hits or `Path`s to search by; or
+                (D,) weights, whose inner product with each vector is its score.
+            k: How many hits to give, if there are that many.
             exact: Score every item, without the cascade.
-            folder, media, colour, within: Only items in any of these folders; of this kind, photo
-                or video; with all of these colours; among these hits or ids.
+            folder: Only items under any of these folders.
+            media: Only photos, or only video frames.
+            colour: Only pictures with all of these colours.
+            within: Only these hits or ids. The hits may come from another index.
             fold: True leaves out the resized, recompressed or lightly edited copies of better
                 hits. A number leaves out the hits whose vectors have that cosine to a better one's.
             after: The last hit of the page before.
-        """
-        k = _check_count("k", k)
-        if not isinstance(after, Hit | None):
-            raise BrgpuError(f"after= takes the last hit of the page before, not {after!r}.")
-        if not isinstance(fold, Real):
-            raise BrgpuError(f"fold= takes True, False or a cosine, not {fold!r}.")
-        scorer = query if isinstance(query, Scorer) else self._scorer(query)
-        snapshot = self.snapshot()
-        among = snapshot.filters.rows(folder, media, colour, within)
-        return rank(snapshot, scorer, k, among=among, exact=exact, fold=fold, after=after)
 
-    def suggest(self, concept: Concept | str, k: int = 10, **filters: Any) -> Hits:
-        """The k unmarked items whose marks would teach the concept most.
+        Returns:
+            The hits, best first. Ties go to the lower id.
+        """
+        k = check_count("k", k)
+        if is_weights(query):
+            scorer = Scorer.of_weights(query, self._meta["dim"], self.device)
+        else:
+            scorer = Scorer.of_concept(self._concept(query), self.device)
+        filters = SearchOptions(folder=folder, media=media, colour=colour, within=within)
+        return self._rank(scorer, k, filters | SearchOptions(exact=exact, fold=fold, after=after))
+
+    @_retrying
+    def _rank(self, scorer: Scorer, k: int, options: SearchOptions) -> Hits:
+        return rank(self.snapshot(), scorer, k, **options)
+
+    def suggest(self, concept: Query, k: int = 10, **filters: Unpack[SearchOptions]) -> Hits:
+        """Pick the unmarked items whose marks would teach a concept most.
 
         Args:
+            concept: A concept, or words or pictures to learn one from.
+            k: How many to give.
             filters: Any options of `search`.
+
+        Returns:
+            Hits near the concept's boundary that are unlike each other, the most useful first.
         """
-        k = _check_count("k", k)
-        concept = self._concept(concept)
-        known = torch.cat([concept.positives, concept.negatives]).to(self.device)
-        marked = LeftOut(known, [*concept.positive_places, *concept.negative_places])
-        scorer = replace(self._scorer(concept), left_out=marked)
-        hits = self.search(scorer, learning.CANDIDATES * k, **filters)
+        k = check_count("k", k)
+        learned = self._concept(concept)
+        scorer = Scorer.of_concept(learned, self.device, unmarked_only=True)
+        hits = self._rank(scorer, learning.CANDIDATES * k, filters)
         scores = torch.tensor([hit.score for hit in hits], device=self.device)
-        vectors = self.snapshot().vectors([hit.id for hit in hits])
+        vectors = self.vectors([hit.id for hit in hits])
+        known = torch.cat([learned.positives, learned.negatives]).to(self.device)
         return Hits(hits[i] for i in learning.informative(vectors, scores, known, k).tolist())
 
     def senses(
         self,
-        query: Concept | str,
+        query: Query,
         count: int | None = None,
         *,
         k: int = 10,
         pool: "Index | PathLike | None" = None,
-        **filters: Any,
+        **filters: Unpack[SearchOptions],
     ) -> list[Sense]:
-        """A query's meanings, commonest first: clusters of its examples or its best hits."""
+        """Split a query into its meanings, by clustering its examples or else its best hits.
+
+        Args:
+            query: A concept, or words or pictures to learn one from.
+            count: How many meanings to make; by default as many as there seem to be, up to 5.
+            k: How many hits to give with each.
+            pool: As for `refine`.
+            filters: Any options of `search`.
+
+        Returns:
+            The meanings, the commonest first.
+        """
         concept = self._concept(query)
         if count is not None:
-            _check_count("The number of senses", count)
-        x = concept.positives.to(self.device)
-        if len(x) < 20:
-            x = self.vectors(self.search(concept, max(12, min(100, len(self) // 20)), **filters))
-        if not len(x):
-            return []
-        groups, found = find_senses(x, count), []
-        for rows in groups:
-            # Only the cores are trusted: the edge of a cluster may belong to another.
-            right, *wrong = (
-                x[g[: (len(g) + 1) // 2]] for g in [rows, *(g for g in groups if g is not rows)]
-            )
-            marked = concept.without_positives().marked(right, torch.cat([x[:0], *wrong]))
-            sense = self._fit(marked, pool)
-            found.append(Sense(sense, self.search(sense, k, **filters)))
-        return found
+            check_count("The number of senses", count)
+        vectors = concept.positives.to(self.device)
+        if len(vectors) < FEW_EXAMPLES:
+            depth = max(12, min(100, len(self) // 20))
+            vectors = self.vectors(self.search(concept, depth, **filters))
+        meanings = [self._fit(sense, pool) for sense in split_into_senses(concept, vectors, count)]
+        return [Sense(meaning, self.search(meaning, k, **filters)) for meaning in meanings]
 
     def find_instance(
-        self, examples: Any, k: int = 50, *, shortlist: int = 50, **filters: Any
+        self,
+        examples: ExamplesLike,
+        k: int = 50,
+        *,
+        shortlist: int = 50,
+        **filters: Unpack[SearchOptions],
     ) -> Hits:
-        """This very building, logo or painting: the most similar items, re-ranked by geometry.
+        """Find this very building, logo or painting, by matching keypoints in similar items.
 
-        Hits whose `inliers` reach 15 come first, by that number; the others keep their order.
+        Args:
+            examples: Images, `Crop`s, hits or item ids that show it, and little else.
+            k: How many hits to give.
+            shortlist: How many of the most similar items to check.
+            filters: Any options of `search`.
+
+        Returns:
+            First the hits whose `inliers` reach 15, by that number; then the rest, by score.
         """
+        depth = max(check_count("k", k), check_count("shortlist", shortlist))
         examples = as_list(examples)
-        depth = max(_check_count("k", k), _check_count("shortlist", shortlist))
         hits = self.search(self.learn(positives=examples), depth, **filters)
-        items = self.snapshot().items
-        images = [
-            image.source
-            if (item := as_id(image.source)) is None
-            else items.hits(items.rows([item]), dead=True)[0]
-            for image in expand(examples)
-            if not isinstance(image.source, ImageError)
-        ]
-        counts = Verifier(images, self.device).count(hits[:shortlist])
-        hits[:shortlist] = [replace(hit, inliers=n) for hit, n in zip(hits, counts, strict=False)]
-        return Hits(
-            sorted(
-                hits, key=lambda h: -h.inliers if h.inliers and h.inliers >= ENOUGH_INLIERS else 0
-            )[:k]
-        )
+        images = Examples(examples, self.snapshot()).images()
+        return rerank_by_geometry(hits, images, shortlist, self.device)[:k]

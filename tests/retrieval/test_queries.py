@@ -316,3 +316,16 @@ def test_too_many_examples_are_refused_before_any_is_read(index):
     for examples in (torch.ones(1, 300).expand(10**9, -1), [Image.Image()] * 80_000):
         with pytest.raises(brgpu.BrgpuError, match="over the limit"):
             index.learn(positives=examples)
+
+
+def test_a_concept_remembers_its_pool(blobs, tmp_path):
+    pool = brgpu.Index.from_vectors(blobs.vectors(range(1, 400, 2)), tmp_path / "pool")
+    blobs.learn(positives=[0, 8], pool=pool).save(tmp_path / "concept")
+    concept = brgpu.Concept.load(tmp_path / "concept")
+    expected = blobs.learn(positives=[0, 8, 16], pool=pool).weights
+    torch.testing.assert_close(blobs.refine(concept, right=16).weights, expected)
+    shutil.rmtree(pool.path)
+    with pytest.raises(brgpu.BrgpuError, match=r"against the pool .*, which is gone"):
+        blobs.refine(concept, right=16)
+    without = blobs.refine(concept, right=16, pool=blobs)
+    torch.testing.assert_close(without.weights, blobs.learn(positives=[0, 8, 16]).weights)

@@ -27,7 +27,7 @@ from brgpu.errors import BrgpuError, MissingError
 from brgpu.features.colours import COLOURS
 from brgpu.images.load import image_size, load_image, longest_side
 from brgpu.images.walk import is_video
-from brgpu.retrieval.learn.examples import check_text
+from brgpu.retrieval.arguments import check_text
 from brgpu.storage.cache import Cache
 
 _STATIC = Path(__file__).with_name("static")

@@ -19,7 +19,7 @@ from brgpu.app.page.work import Keys, Work
 from brgpu.datasets.entry import Entry
 from brgpu.errors import MissingError
 from brgpu.images.load import ImageLike, image_size, is_path, load_image, longest_side
-from brgpu.retrieval.learn.examples import is_like_a_path
+from brgpu.retrieval.arguments import is_like_a_path
 from brgpu.storage.atomic import sync
 from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache

@@ -109,7 +109,12 @@ def check_same_encoder(
 
 
 def add_files(
-    path: Path, encoder: Encoder | None, roots: list[str], workers: WorkerGroup, prune: bool
+    path: Path,
+    encoder: Encoder | None,
+    roots: list[str],
+    workers: WorkerGroup,
+    *,
+    prune: bool = False,
 ) -> Report:
     """Bring the index up to date with what is under `roots`. Only the leader calls this."""
     if encoder is None:

@@ -1,7 +1,6 @@
 """Examples of any kind, as vectors. A file is encoded once, however often it is used."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,12 +15,12 @@ from brgpu.encoding.encoder import Encoder
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.features.batches import extract_stream
 from brgpu.images.load import ImageLike, as_list, expand, is_still_file
-from brgpu.images.walk import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from brgpu.progress import progress
-from brgpu.retrieval.concept import Evidence, Place
+from brgpu.retrieval.arguments import ExamplesLike, as_id
+from brgpu.retrieval.concept import Concept, Evidence, Place
 from brgpu.retrieval.hits import Hit
+from brgpu.retrieval.learn.learning import check_example_count
 from brgpu.retrieval.matrices import as_matrix, float_blocks
-from brgpu.retrieval.search.filters import as_id
 from brgpu.retrieval.search.runs import Runs
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.checks import bytes_digest
@@ -29,30 +28,6 @@ from brgpu.storage.bundle import Bundle
 from brgpu.storage.cache import Cache
 
 log = logging.getLogger("brgpu")
-
-
-def is_like_a_path(text: str) -> bool:
-    """Whether a text was more likely meant as a file's name than as words or a key."""
-    media = os.path.splitext(text)[1].lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    folder, separator, _ = text.rpartition(os.sep)
-    return (
-        media
-        or text.startswith(("./", "../", "/", "~/"))
-        or bool(separator and os.path.isdir(folder))
-    )
-
-
-def check_text(text: object) -> None:
-    """Refuse an empty text, and an example or its path in the place of words."""
-    if text is None:
-        return
-    if not isinstance(text, str) or is_like_a_path(text.strip()):
-        named = f"'{text}'" if isinstance(text, str) else f"A {type(text).__name__}"
-        raise BrgpuError(
-            f"{named} is no text to search for; give examples as --like or positives=."
-        )
-    if not text.strip():
-        raise BrgpuError("The text is empty.")
 
 
 class _Example(NamedTuple):
@@ -77,7 +52,7 @@ class Examples:
         given: Paths, folders, images, `Crop`s, hits, item ids or vectors; one or many.
     """
 
-    def __init__(self, given: Any, snapshot: Snapshot) -> None:
+    def __init__(self, given: ExamplesLike | None, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._dim = snapshot.store.vectors.dim
         self._examples = list(self._sort_out(given))
@@ -85,7 +60,7 @@ class Examples:
     def __len__(self) -> int:
         return sum(len(e.value) if e.kind == "vectors" else 1 for e in self._examples)
 
-    def _sort_out(self, given: Any) -> Iterator[_Example]:
+    def _sort_out(self, given: ExamplesLike | None) -> Iterator[_Example]:
         if _is_float_array(given) and (given.ndim == 1 or given.shape[1:] == (self._dim,)):
             yield self._as_vectors(given)
             return
@@ -138,6 +113,19 @@ class Examples:
         """(n, D) float32, in the order given."""
         return self._joined([vectors for _, vectors in self._read(encoder)])
 
+    def images(self) -> list[ImageLike]:
+        """The examples as images. An item becomes its hit."""
+        items = self._snapshot.items
+        images: list[ImageLike] = []
+        for example in self._examples:
+            if example.kind == "vectors":
+                raise BrgpuError("This needs pictures, and not their vectors.")
+            if example.kind == "item":
+                images += items.hits(items.rows([example.value]), dead=True)
+            elif not isinstance(example.value, ImageError):
+                images.append(example.value)
+        return images
+
     def evidence(self, encoder: Encoder | None, runs: Runs | None = None) -> Evidence:
         """The vectors, with the places of those that are pictures of a collection.
 
@@ -166,6 +154,22 @@ class Examples:
                 hit = runs.spanned(hit)
             places.append(_place(hit))
         return places
+
+
+def gather_evidence(
+    right: ExamplesLike | None,
+    wrong: ExamplesLike | None,
+    concept: Concept | None,
+    snapshot: Snapshot,
+    encoder: Encoder | None,
+) -> tuple[Evidence, Evidence]:
+    """Right and wrong examples for a `concept`, or a new one. Too many are refused at once."""
+    positives = Examples(right, snapshot)
+    negatives = Examples(wrong, snapshot)
+    held = len(concept.positives) + len(concept.negatives) if concept else 0
+    check_example_count(held + len(positives) + len(negatives), snapshot.store.vectors.dim)
+    runs = Runs(snapshot, concept.weights.to(snapshot.device)) if concept else None
+    return positives.evidence(encoder, runs), negatives.evidence(encoder, runs)
 
 
 def _is_float_array(value: object) -> TypeGuard[Tensor | np.ndarray]:

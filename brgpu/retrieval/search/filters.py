@@ -2,29 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from numbers import Integral
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from brgpu.errors import BrgpuError
 from brgpu.features.colours import colour_number
 from brgpu.images.load import as_list, is_path
+from brgpu.retrieval.arguments import as_id
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.items import Items
 from brgpu.retrieval.store.catalogue import Catalogue
 
 # The share of a picture, out of 255, from which it has a colour. Neutral colours are everywhere.
-_VIVID, _NEUTRAL = 26, 77
+_VIVID = 26
+_NEUTRAL = 77
 _FIRST_NEUTRAL = colour_number("brown")
-
-
-def as_id(value: object) -> int | None:
-    """`value` as an item's id, if it is a whole number of any kind."""
-    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
-        value = value.item()
-    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
 
 
 class Filters:

@@ -35,7 +35,7 @@ def fold(hits: Sequence[Hit], alike: Alike) -> list[Hit]:
     return kept
 
 
-def likeness(snapshot: Snapshot, choice: bool | float) -> Alike:
+def comparison(snapshot: Snapshot, choice: bool | float) -> Alike:
     """The test that `fold=` asks for: True compares perceptual hashes, and a number is a cosine."""
     if choice is not True:
         return _by_cosine(snapshot, choice)
@@ -75,8 +75,9 @@ class _Copies:
         return [self._hashes[hit.key] for hit in hits]
 
     def __call__(self, a: Sequence[Hit], b: Sequence[Hit]) -> NDArray[np.bool_]:
-        hashes_a, hashes_b = self._look_up(a), self._look_up(b)
-        known = np.ix_(*([bool(own) for own in hashes] for hashes in (hashes_a, hashes_b)))
+        hashes_a = self._look_up(a)
+        hashes_b = self._look_up(b)
+        known = np.ix_([*map(bool, hashes_a)], [*map(bool, hashes_b)])
         copies = np.zeros((len(a), len(b)), bool)
         copies[known] = are_copies([*filter(None, hashes_a)], [*filter(None, hashes_b)])
         for i, j in zip(*copies.nonzero(), strict=True):

@@ -4,11 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from brgpu.retrieval.concept import Place, same_vectors
+from brgpu.errors import BrgpuError
+from brgpu.retrieval.concept import Concept, Place, same_vectors
 from brgpu.retrieval.hits import Hit, Hits
+from brgpu.retrieval.matrices import as_matrix, float_blocks
 from brgpu.retrieval.search import folding
 from brgpu.retrieval.search.quantisers import block_rows
 from brgpu.retrieval.search.runs import Runs
@@ -31,15 +37,15 @@ class LeftOut:
         """Whether a mark covers a hit's photo, or its video at this time."""
         return any(place.covers(time) for place in self._places.get(hit.content, ()))
 
-    def others(self, hits: Sequence[Hit], snapshot: Snapshot) -> list[Hit]:
+    def unmarked(self, hits: Sequence[Hit], snapshot: Snapshot) -> list[Hit]:
         """The hits that are not left out."""
         if not len(self._vectors):
             return list(hits)
-        unmarked = [hit for hit in hits if not self.covers(hit, hit.time)]
+        uncovered = [hit for hit in hits if not self.covers(hit, hit.time)]
         kept = []
         step = 8 * block_rows(snapshot.store.vectors.dim)
-        for first in range(0, len(unmarked), step):
-            block = unmarked[first : first + step]
+        for first in range(0, len(uncovered), step):
+            block = uncovered[first : first + step]
             vectors = snapshot.vectors([hit.id for hit in block])
             judged = same_vectors(vectors, self._vectors.to(vectors.device)).tolist()
             kept += [hit for hit, is_judged in zip(block, judged, strict=True) if not is_judged]
@@ -54,32 +60,58 @@ class Scorer:
     bias: float
     left_out: LeftOut
 
+    @classmethod
+    def of_concept(
+        cls, concept: Concept, device: torch.device, *, unmarked_only: bool = False
+    ) -> "Scorer":
+        """Leave out what a concept holds as wrong or, if `unmarked_only`, as right too."""
+        left_out = LeftOut(concept.negatives, concept.negative_places)
+        if unmarked_only:
+            vectors = torch.cat([concept.positives, concept.negatives])
+            left_out = LeftOut(vectors, [*concept.positive_places, *concept.negative_places])
+        return cls(concept.weights.to(device), concept.bias, left_out)
+
+    @classmethod
+    def of_weights(cls, weights: Any, dim: int, device: torch.device) -> "Scorer":
+        """Check a user's own (dim,) weights."""
+        if tuple(np.shape(weights)) != (dim,):
+            raise BrgpuError(
+                f"A query is a concept, words, pictures, or a weight vector of shape ({dim},)."
+            )
+        matrix = as_matrix(weights[None] if isinstance(weights, Tensor) else [weights])
+        checked = next(float_blocks(matrix)).to(device)
+        return cls(checked[0], 0.0, LeftOut(checked[:0]))
+
 
 def rank(
     snapshot: Snapshot,
     scorer: Scorer,
     k: int,
     *,
-    among: Tensor | None,
-    exact: bool,
-    fold: bool | float,
-    after: Hit | None,
+    exact: bool = False,
+    folder: object = None,
+    media: object = None,
+    colour: object = None,
+    within: object = None,
+    fold: bool | float = False,
+    after: Hit | None = None,
 ) -> Hits:
-    """The best k hits below `after`, searching deeper for as long as too few are left.
-
-    Args:
-        among: The rows that pass the filters, or None for all.
-    """
+    """`Index.search`, which searches deeper for as long as too few hits are left."""
+    if not isinstance(after, Hit | None):
+        raise BrgpuError(f"after= takes the last hit of the page before, not {after!r}.")
+    if not isinstance(fold, Real | None):
+        raise BrgpuError(f"fold= takes True, False or a cosine, not {fold!r}.")
+    among = snapshot.filters.rows(folder, media, colour, within)
     if among is not None:
         among = snapshot.cascade.shown(among.to(snapshot.device))
     runs = Runs(snapshot, scorer.weights)
-    alike = folding.likeness(snapshot, fold) if fold else None
+    alike = folding.comparison(snapshot, fold) if fold else None
     depth = k
     while True:
         rows, scores = snapshot.cascade.search(scorer.weights, depth, among, exact)
         # In float64, adding the bias cannot tie scores that differed.
         hits = snapshot.items.hits(rows, scores.double() + scorer.bias)
-        hits = runs.best_frames(scorer.left_out.others(hits, snapshot))
+        hits = runs.best_frames(scorer.left_out.unmarked(hits, snapshot))
         if alike:
             hits = folding.fold(hits, alike)
         if after is not None:
