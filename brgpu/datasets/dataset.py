@@ -3,31 +3,41 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import Any, Literal, SupportsInt, cast
+from typing import Any, Literal, SupportsIndex, SupportsInt, cast, overload
 
 import torch
 from torch import Tensor
+from torch.utils import data as torch_data
 
 from brgpu.datasets.annotations import Annotations
 from brgpu.datasets.boxes import BoxesLike, Frame, as_boxes
 from brgpu.datasets.classes import class_name, match_names, merge_spellings
-from brgpu.datasets.entry import CategoryIds, Entry, check_boxes, require_pixels
+from brgpu.datasets.entry import CategoryIds, Entry, check_boxes, require_pixels, same_picture
 from brgpu.datasets.export import export
 from brgpu.datasets.formats import find_annotations
+from brgpu.datasets.torch_format import TorchData, read_torch
+from brgpu.datasets.torch_labels import ClassNames
 from brgpu.errors import BrgpuError
-from brgpu.images.load import ImageLike, as_list, image_size, is_path, is_still_file
+from brgpu.images.load import ImageLike, as_list, image_size, is_path, is_still_file, load_image
+from brgpu.indexing import Rows, is_single_row, select_rows
 from brgpu.storage.atomic import PathLike
 
 #: What is meant by an image without a label file: that it holds no object, or that it is left out.
 Unlabelled = Literal["background", "skip"]
+#: An image and its target, in torchvision's detection format.
+Sample = tuple[Tensor, dict[str, Tensor]]
 
 log = logging.getLogger("brgpu")
 
 
-class Dataset:
+class Dataset(torch_data.Dataset[Sample]):
     """Images with labelled boxes. An image without boxes is background.
+
+    It is a torch dataset: `data[i]` is an image and its target in torchvision's detection format.
+    A slice, a list of numbers or a boolean mask gives a `Dataset`. Two datasets are equal if they
+    have the same classes, pictures and boxes, in the same order.
 
     Args:
         images: Paths, hits, PIL images or tensors.
@@ -146,6 +156,42 @@ class Dataset:
         return cls._read(find_annotations(path), split, frame)._settled(unlabelled)
 
     @classmethod
+    def from_torch(cls, dataset: TorchData, classes: ClassNames | None = None) -> "Dataset":
+        """Read a torch dataset in torchvision's detection format.
+
+        Each item is drawn once, so random transforms give one version of it. Its pixels go to a
+        temporary file, which lasts as long as the result is in use in this process.
+
+        Args:
+            dataset: A map-style or a finite iterable dataset of `(image, target)`. The image is a
+                PIL image, or a (C, H, W) tensor of bytes or of floats from 0 to 1. The target has
+                "boxes", (n, 4) xyxy pixels or `BoundingBoxes` in any format, n "labels", and
+                perhaps n "iscrowd" flags. Of a `DataLoader`, the items that its sampler can draw
+                are read, in the dataset's order and without its collate function.
+            classes: A list of names, the first of which has label 1, since 0 is the background.
+                The list may also start with "__background__" for label 0, whose boxes are then
+                dropped. For any other numbering, give `{label: name}`. By default the names are
+                those of a wrapped VOC or COCO dataset, or the dataset's attribute `classes`, or
+                else "1", "2" and so on.
+
+        Returns:
+            The dataset, with each class's label in `category_ids`.
+
+        >>> import torch
+        >>> target = {"boxes": torch.tensor([[1, 2, 8, 9]]), "labels": torch.tensor([2])}
+        >>> Dataset.from_torch([(torch.zeros(3, 10, 10), target)], ["cat", "dog"]).labels
+        [['dog']]
+        """
+        if isinstance(dataset, Dataset) and classes is None:
+            return dataset._with(dataset.entries)
+        reading = read_torch(dataset, classes)
+        if not reading.entries:
+            raise BrgpuError("The dataset has no images.")
+        data = cls.from_entries(reading.entries, reading.classes, reading.category_ids)
+        require_pixels(data.entries)
+        return data
+
+    @classmethod
     def _read(cls, annotations: Annotations, split: str | None, frame: str | None) -> "Dataset":
         if frame not in (None, "upright", "stored"):
             raise BrgpuError(f"Unknown frame '{frame}'; choose upright or stored.")
@@ -175,7 +221,7 @@ class Dataset:
     @classmethod
     def resolve(
         cls,
-        data: "Dataset | PathLike",
+        data: PathLike | TorchData,
         split: str | None,
         *,
         training: bool,
@@ -185,19 +231,21 @@ class Dataset:
         """Return a dataset to train or to evaluate on.
 
         Args:
-            data: A dataset, or a path for `open`.
+            data: A dataset, a path for `open`, or a torch dataset or loader for `from_torch`.
             split: By default the usual one for the purpose.
             training: Whether it is for training. For evaluation, images without a label file are
                 background while they are under a fifth of all; beyond that, `unlabelled` must say.
             frame, unlabelled: As for `open`.
         """
-        if not isinstance(data, Dataset):
+        if isinstance(data, str | os.PathLike):
             annotations = find_annotations(data)
             if split is None and (split := annotations.usual_split(training)):
                 log.warning("Using the split '%s'.", split)
             data = cls._read(annotations, split, frame)
         elif split is not None:
             raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
+        elif not isinstance(data, Dataset):
+            data = cls.from_torch(data)
         if unlabelled is None and not training and data.unlabelled:
             unlabelled = data._unlabelled_in_evaluation()
         return data._settled(unlabelled)
@@ -261,6 +309,53 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.entries)
 
+    @overload
+    def __getitem__(self, key: int) -> Sample: ...
+
+    @overload
+    def __getitem__(self, key: Rows) -> "Dataset": ...
+
+    def __getitem__(self, key: SupportsIndex | Rows) -> "Sample | Dataset":
+        """Return one image with its target, or for several rows their `subset`.
+
+        Args:
+            key: A number; or a slice, a list or tensor of numbers, or a boolean mask.
+
+        Returns:
+            For a number, the upright image, (3, H, W) float32 from 0 to 1, and a dict of "boxes",
+            (n, 4) float32 xyxy `BoundingBoxes` in pixels; "labels", (n,) int64, where 1 is
+            `classes[0]` and 0 is kept for the background; and "iscrowd", (n,) int64, which is 1 for
+            each box that is to be ignored.
+        """
+        rows = select_rows(key, len(self))
+        if not is_single_row(key):
+            return self.subset(rows)
+        from torchvision.tv_tensors import BoundingBoxes
+
+        entry = self.entries[rows[0]]
+        labels = [self.classes.index(name) + 1 for name in entry.names]
+        width, height = entry.size
+        target = {
+            "boxes": BoundingBoxes(entry.boxes.clone(), format="XYXY", canvas_size=(height, width)),
+            "labels": torch.tensor(labels, dtype=torch.int64),
+            "iscrowd": torch.tensor(entry.ignore, dtype=torch.int64),
+        }
+        return load_image(entry.image).pixels.contiguous() / 255, target
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[row] for row in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Dataset):
+            return NotImplemented
+        return (
+            self.classes == other.classes
+            and len(self) == len(other)
+            and len(self.unlabelled) == len(other.unlabelled)
+            and all(map(Entry.same_as, self.entries, other.entries))
+            and all(map(same_picture, self.unlabelled, other.unlabelled))
+        )
+
     def __repr__(self) -> str:
         unlabelled = f", {len(self.unlabelled)} unlabelled" if self.unlabelled else ""
         return f"Dataset({len(self)} images{unlabelled}, boxes: {self.counts()})"
@@ -290,7 +385,7 @@ class Dataset:
 
         The unlabelled images stay for training, but evaluation is on the chosen images alone.
         """
-        data = self._with(self.entries[row] for row in rows)
+        data = self._with(self.entries[row] for row in select_rows(list(rows), len(self)))
         data._evaluates_unlabelled = False
         return data
 

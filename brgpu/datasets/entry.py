@@ -1,5 +1,6 @@
 """One image of a dataset, and the checks that every format shares."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from brgpu.datasets.boxes import MAX_SHARE, as_boxes
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import Size
-from brgpu.images.load import ImageLike
+from brgpu.images.load import ImageLike, is_path, load_image
 
 CategoryIds = dict[str, int | str]
 
@@ -68,6 +69,24 @@ class Entry:
     def counted_names(self) -> list[str]:
         """Return the class of each box that is not to be ignored."""
         return [name for name, skip in zip(self.names, self.ignore, strict=True) if not skip]
+
+    def same_as(self, other: "Entry") -> bool:
+        """Tell whether both have the same picture, boxes, classes and boxes to ignore."""
+        return (
+            self.size == other.size
+            and self.names == other.names
+            and self.ignore == other.ignore
+            and self.crowd == other.crowd
+            and torch.equal(self.boxes, other.boxes)
+            and same_picture(self.image, other.image)
+        )
+
+
+def same_picture(first: ImageLike, second: ImageLike) -> bool:
+    """Tell whether two images are one file or video frame, or else have the same pixels."""
+    if is_path(first) and is_path(second) and os.fspath(first) == os.fspath(second):
+        return getattr(first, "time", None) == getattr(second, "time", None)
+    return first is second or torch.equal(load_image(first).pixels, load_image(second).pixels)
 
 
 def check_boxes(entry: Entry, mended: Counter[str]) -> Entry:
