@@ -142,7 +142,7 @@ def _sample(dataset: Any, row: int) -> _Sample:
         row %= len(dataset)
         part = bisect_right(dataset.cumulative_sizes, row)
         return _sample(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
-    if get_item.__module__ == "brgpu.datasets.dataset":  # our own: its files need no copies
+    if getattr(get_item, "__module__", None) == "brgpu.datasets.dataset":  # it needs no copies
         return _Sample(dataset, row, dataset.entries[row])
     return _Sample(dataset, row, dataset[row])
 
