@@ -74,7 +74,7 @@ def refuse_raw(path: str) -> str:
     return path
 
 
-def _raw_mode(tile: ImageFile._Tile) -> str:
+def _raw_mode(tile: "ImageFile._Tile") -> str:
     return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
 
 

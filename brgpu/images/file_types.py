@@ -28,6 +28,8 @@ _OTHER_SUFFIXES = frozenset(
     ".3ga .aac .aae .aax .crdownload .csv .json .m4a .m4b .m4p .m4r .md .mka .mp3 .part .thm .txt "
     ".weba .wma .xml .xmp .yaml".split()
 )
+# ExifTool leaves `a.jpg_original` beside each file whose tags it edits.
+_EXIFTOOL_BACKUP = "_original"
 
 _HEAD = 1024  # bytes; they hold four packets of a transport stream, wherever it was cut
 _JPEG = b"\xff\xd8\xff"
@@ -113,6 +115,8 @@ def is_media(path: str, *, video: bool) -> bool:
     suffix = _suffix(path)
     if suffix in IMAGE_SUFFIXES:
         return True
+    if suffix.endswith(_EXIFTOOL_BACKUP) and os.path.exists(path.removesuffix(_EXIFTOOL_BACKUP)):
+        return False
     if suffix in VIDEO_SUFFIXES and (not video or suffix not in _SHARED_SUFFIXES):
         return video
     kind = kind_of(path)

@@ -18,8 +18,12 @@ _BMP_PROFILE = struct.Struct("<14xI52x4s52xII")  # header size, colour space, of
 
 class _Tiff(TiffImagePlugin.TiffImageFile):
     def load_prepare(self) -> None:
-        """Allocate the pixels, where Pillow would first apply its own size limit."""
-        if self._im is None:
+        """Allocate the pixels of an image that Pillow's size limit would stop here.
+
+        That takes Pillow's private attributes, so no ordinary TIFF depends on it.
+        """
+        limit = Image.MAX_IMAGE_PIXELS
+        if limit is not None and self.width * self.height > limit and self._im is None:
             self.im = Image.new(self.mode, self._tile_size, None).im
         super().load_prepare()
 

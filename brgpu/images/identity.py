@@ -45,7 +45,10 @@ class Identity:
 
 def _jpeg_parts(file: IO[bytes]) -> _Parts:
     file.seek(0)
-    for scan in read_coded_image(file.read()).scans:
+    scans = read_coded_image(file.read()).scans
+    if not scans:
+        raise OSError("image file ends before its pixels")
+    for scan in scans:
         yield scan.frame + scan.tables + scan.header
         yield scan.data
 

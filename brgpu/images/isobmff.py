@@ -131,7 +131,14 @@ class Heif:
         return locations
 
     def _with_tiles(self, item: int) -> list[int]:
-        return [item, *self._references.get((b"dimg", item), [])]
+        """An item and all that it is derived from. A crop of a grid of tiles has three levels."""
+        items = [item]
+        expanded = set()
+        for derived in items:  # grows as it is read
+            if derived not in expanded:
+                expanded.add(derived)
+                items += self._references.get((b"dimg", derived), [])
+        return items
 
     def _is_transparency(self, item: int) -> bool:
         role = dict(self._properties.get(item, [])).get(b"auxC", b"")

@@ -21,8 +21,11 @@ _CICP_PRIMARIES = {
     11: _P3._replace(white=(0.314, 0.351)),
     12: _P3,
 }
-_CICP_GAMMAS = {5: 2.8, 8: 1.0, 17: 2.6}  # H.273, table 3
+# H.273, table 3: linear light, and cinema. Television's curves are shown as sRGB, as in videos.
+_CICP_GAMMAS = {8: 1.0, 17: 2.6}
+_NEAR_SRGB = 0.025  # in x or y; the primaries of PAL and NTSC television are this near
 _UNCALIBRATED = 0xFFFF
+_COLOUR_MODEL = slice(16, 20)  # the field of an ICC header that holds a key of `_MODES`
 _MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _CACHED = 16
 
@@ -59,10 +62,15 @@ def _from_cicp(primaries: int, transfer: int) -> Profile | None:
 
 @lru_cache(_CACHED)
 def _from_png_chunks(gamma: float, chromaticity: tuple[float, ...]) -> Profile | None:
-    primaries = SRGB
-    if chromaticity:
-        white, red, green, blue = zip(chromaticity[::2], chromaticity[1::2], strict=True)
-        primaries = Primaries(red, green, blue, white)
+    """The colour space in a PNG's `gAMA` and `cHRM` chunks, if its primaries are not sRGB's.
+
+    A gamma alone says little: programs write it from habit, and FFmpeg gives the frames that it
+    extracts a camera's gamma, which no player applies.
+    """
+    white, red, green, blue = zip(chromaticity[::2], chromaticity[1::2], strict=True)
+    primaries = Primaries(red, green, blue, white)
+    if np.abs(np.subtract(primaries, SRGB)).max() < _NEAR_SRGB:
+        return None
     with (
         suppress(np.linalg.LinAlgError, FloatingPointError),
         np.errstate(divide="raise", invalid="raise"),
@@ -87,9 +95,10 @@ def _exif_says_adobe_rgb(image: Image.Image) -> bool:
 
 def _fits(icc: bytes, mode: str) -> bool:
     """Whether a profile suits an image's channels, which a conversion may have changed."""
+    profile_mode = _MODES.get(icc[_COLOUR_MODEL])
     if mode == "CMYK":
-        return icc[16:20] == b"CMYK"
-    return icc[16:20] == b"RGB " or (icc[16:20] == b"GRAY" and not mode.startswith("RGB"))
+        return profile_mode == "CMYK"
+    return profile_mode == "RGB" or (profile_mode == "L" and Image.getmodebase(mode) == "L")
 
 
 def profile_of(image: Image.Image) -> Profile | None:
@@ -104,8 +113,8 @@ def profile_of(image: Image.Image) -> Profile | None:
         return _from_icc(icc)
     if nclx := info.get("nclx_profile"):  # from a HEIC file that the caller opened
         return _from_cicp(nclx["color_primaries"], nclx["transfer_characteristics"])
-    if image.format == "PNG" and "srgb" not in info and 0.1 <= info.get("gamma", 0) <= 1:
-        return _from_png_chunks(info["gamma"], info.get("chromaticity", ()))
+    if "chromaticity" in info and "srgb" not in info and 0.1 <= info.get("gamma", 0) <= 1:
+        return _from_png_chunks(info["gamma"], info["chromaticity"])
     return _adobe_rgb() if image.mode == "RGB" and _exif_says_adobe_rgb(image) else None
 
 
@@ -115,7 +124,7 @@ def _transform(profile: Profile) -> ImageCms.ImageCmsTransform | None:
         return ImageCms.buildTransform(
             io.BytesIO(profile.icc),
             ImageCms.createProfile("sRGB"),
-            _MODES[profile.icc[16:20]],
+            _MODES[profile.icc[_COLOUR_MODEL]],
             "RGB",
             flags=ImageCms.Flags.NOCACHE,  # threads share the transform
         )

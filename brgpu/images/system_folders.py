@@ -10,12 +10,12 @@ _PATTERNS = (
     r"@Recycle|@Recently-Snapshot|@__thumb|@Transcode",
     # NetApp, and Samba's shadow copies unless the folder of snapshots was asked for
     r"~snapshots?|@snapshots?|(?<!snapshot/)(?<!snapshots/)@GMT-[\d.-]+",
-    # WD, Buffalo, Netgear, Zyxel and Nextcloud
-    r"Nas_Prog|_WDPROT|(?-i:trashbox|Recycle Bin|recycle-bin)|files_trashbin|files_versions",
+    # WD and Nextcloud
+    r"Nas_Prog|_WDPROT|files_trashbin|files_versions",
     r"appdata_\w+/preview",
     # Windows, macOS and Linux. Case counts where a person might choose the same word.
-    r"\$RECYCLE\.BIN|(?-i:RECYCLER|RECYCLED)|System Volume Information",
-    r"__MACOSX|Network Trash Folder|Temporary Items|Backups\.backupdb|lost\+found",
+    r"\$RECYCLE\.BIN|System Volume Information",
+    r"__MACOSX|Network Trash Folder|Backups\.backupdb|(?-i:lost\+found)",
     # Apple's Photos, iPhoto and Aperture
     r"(?:[^/]+\.(?:photos|photo|migratedphoto|ap)library|iPhoto Library)/(?:scopes/[^/]+/)?"
     r"(?:resources|private|internal|external|database|thumbnails|previews)",
@@ -30,6 +30,11 @@ _PATTERNS = (
 )
 _SYSTEM_FOLDER = re.compile(rf"/(?:{'|'.join(_PATTERNS)})\Z", re.IGNORECASE)
 _IMMICH_PREVIEWS = ("thumbs", "encoded-video")
+#: The bins of Buffalo, Netgear, Zyxel, old Windows and old macOS. People use these names too, so
+#: they count only at the top of a share or a drive.
+PLAINLY_NAMED_BINS = frozenset(
+    {"trashbox", "Recycle Bin", "recycle-bin", "RECYCLER", "RECYCLED", "Temporary Items"}
+)
 
 
 def is_system_folder(path: str) -> bool:

@@ -1,7 +1,9 @@
 """A picture keeps its digest through any edit of metadata, and no other edit."""
 
 import hashlib
+import io
 import re
+import struct
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from PIL import Image, ImageCms, ImageFile
 from brgpu.errors import ImageError
 from brgpu.images import icc, jpeg
 from brgpu.images.identity import identify, load_identified, pixel_digest
+from brgpu.images.isobmff import Heif
 from brgpu.images.load import load_image, longest_side
 from tests.images.files import cat, chunk, encoded, exif_of, segment, with_chunks, written
 
@@ -54,6 +57,35 @@ def test_only_orientation_and_colour_space_count_among_tags(digest, kind):
     assert digest(encoded(cat(), kind, exif=tags, xmp=b"<x:xmpmeta/>", icc_profile=srgb)) == plain
     turned = [digest(encoded(cat(), kind, exif=exif_of({274: turn}))) for turn in range(2, 9)]
     assert len({plain, digest(encoded(cat(), kind, icc_profile=LINEAR)), *turned}) == 9
+
+
+def box(kind, *parts):
+    body = b"".join(parts)
+    return struct.pack(">I4s", len(body) + 8, kind) + body
+
+
+@pytest.mark.parametrize("of_the_tile", [b"", box(b"dimg", struct.pack(">3H", 3, 1, 1))])
+def test_the_tiles_of_a_derived_heic_image_count(of_the_tile):
+    """Item 1 is a crop of the grid 2, which has the tile 3. A damaged file may go in a circle."""
+    version = bytes(4)
+    derived = [box(b"dimg", struct.pack(">3H", item, 1, item + 1)) for item in (1, 2)]
+    properties = box(b"ipma", version, struct.pack(">IHB", 1, 1, 0))
+    locations = struct.pack(">BBH3H2I", 0x44, 0, 1, 3, 0, 1, 8, 4)
+    meta = box(
+        b"meta",
+        version,
+        box(b"pitm", version, b"\0\1"),
+        box(b"iref", version, *derived, of_the_tile),
+        box(b"iprp", box(b"ipco"), properties),
+        box(b"iloc", version, locations),
+    )
+    items = Heif(io.BytesIO(box(b"mdat", b"tile") + meta)).items()
+    assert b"".join(item.data for item in items) == b"tile"
+
+
+def test_a_jpeg_that_ends_before_its_pixels_has_no_identity(digest):
+    with pytest.raises(ImageError, match="ends before its pixels"):
+        digest(b"\xff\xd8\xff\xd9" + encoded(cat(), "JPEG")[2:])
 
 
 def test_a_heic_thumbnail_does_not_count(digest):

@@ -9,6 +9,7 @@ import tifffile
 from PIL import Image
 
 from brgpu.images import icc
+from brgpu.images.identity import identify, pixel_digest
 from brgpu.images.load import longest_side
 from tests.images.files import cat, chunk, encoded, exif_of, pixels, with_chunks, written
 
@@ -117,6 +118,37 @@ def test_the_colour_chunks_of_png(tmp_path):
     assert_converted(tagged(gamma, adobe), cat(), "Adobe")
     for path in (tagged(gamma), tagged(gamma, chunk(b"cHRM", bytes(32)))):
         assert np.array_equal(pixels(path), cat())
+
+
+@pytest.mark.parametrize(
+    ("gamma", "primaries"),
+    [
+        (100_000, None),
+        (50_994, (64000, 33000, 30000, 60000, 15000, 6000)),  # FFmpeg's frames of HD video,
+        (50_994, (63000, 34000, 31000, 59500, 15500, 7000)),  # of NTSC,
+        (35_714, (64000, 33000, 29000, 60000, 15000, 6000)),  # and of PAL
+    ],
+)
+def test_a_png_s_gamma_changes_neither_pixels_nor_digest(tmp_path, gamma, primaries):
+    chunks = [chunk(b"gAMA", gamma.to_bytes(4))]
+    if primaries:
+        chunks.append(chunk(b"cHRM", struct.pack(">8I", 31270, 32900, *primaries)))
+    path = written(tmp_path, with_chunks(encoded(cat(), "PNG"), *chunks))
+    assert np.array_equal(pixels(path), cat())
+    assert identify(path).digest == pixel_digest(cat())
+
+
+def test_a_pal_frame_is_shown_as_its_video(tmp_path):
+    content = with_chunks(encoded(cat(), "PNG"), chunk(b"cICP", bytes([5, 5, 0, 1])))
+    assert np.array_equal(pixels(written(tmp_path, content)), cat())
+
+
+def test_a_grey_profile_does_not_drain_a_palette(tmp_path):
+    linear = icc.rgb_profile(icc.SRGB, icc.LEVELS)
+    grey = linear.replace(b"mntrRGB ", b"mntrGRAY").replace(b"rTRC", b"kTRC")
+    image = cat().quantize(16)
+    path = written(tmp_path, encoded(image, "PNG", icc_profile=grey))
+    assert np.array_equal(pixels(path), image.convert("RGB"))
 
 
 @pytest.mark.parametrize("transfer", [16, 18])

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import brgpu
-from brgpu.images.walk import File, find_images, is_video, stat_file, walk
+from brgpu.images.walk import File, find_images, is_video, stat_file, walk, walk_files
 
 
 def make(root, *names, content=b"\xff\xd8\xff"):
@@ -105,6 +105,21 @@ def test_folders_that_only_sound_like_copies_are_read(tmp_path):
     assert found(tmp_path, base=tmp_path) == sorted(f"{folder}/a.jpg" for folder in folders)
     (tmp_path / "thumbs/.immich").touch()
     assert "thumbs/a.jpg" not in found(tmp_path, base=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["trashbox", "Recycle Bin", "RECYCLED", "Temporary Items"])
+def test_a_plain_name_is_a_bin_only_at_the_top_of_a_share(tmp_path, monkeypatch, caplog, name):
+    make(tmp_path, f"{name}/a.jpg", f"waste/{name}/a.jpg", "Lost+Found/a.jpg")
+    assert found(tmp_path, base=tmp_path) == ["Lost+Found/a.jpg", f"waste/{name}/a.jpg"]
+    assert len(walk_files(tmp_path)) == 3
+    assert str(tmp_path / name) in caplog.text
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.endswith("waste"))
+    assert found(tmp_path, base=tmp_path) == ["Lost+Found/a.jpg"]
+
+
+def test_the_backup_that_exiftool_leaves_is_no_second_photo(tmp_path):
+    make(tmp_path, "a.jpg", "a.jpg_original", "lone.jpg_original", "a", "a_original")
+    assert found(tmp_path, base=tmp_path) == ["a", "a.jpg", "a_original", "lone.jpg_original"]
 
 
 def test_links_to_snapshots_and_named_folders_of_them(tmp_path):
