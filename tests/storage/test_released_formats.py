@@ -86,9 +86,15 @@ def test_a_fisher_encoder(second, folder):
 
 
 def test_a_neural_detector(second, folder, data):
-    """Most of its weights are zero, so that it packs small."""
+    """Most of its weights are zero, so that it packs small.
+
+    That makes its boxes jump with the rounding of a resize, which differs between versions of
+    Pillow. So it is given the 200 x 150 photo as it saw it then, at 196 x 140.
+    """
     path, expected = folder / "neural.brdet", second[1]
     path.write_bytes(lzma.decompress((second[0] / "neural.brdet.xz").read_bytes()))
-    (found,) = brgpu.Detector.load(path).detect(folder / "astronaut.jpg", threshold=-9)
-    assert (found.boxes[:3] - torch.tensor(expected["box"])).abs().amax(1).min() < 5
+    photo = second[0] / "astronaut-as-fitted.png"
+    (found,) = brgpu.Detector.load(path).detect(photo, threshold=-9)
+    boxes = found.boxes[:3] * torch.tensor([200 / 196, 150 / 140]).tile(2)
+    assert (boxes - torch.tensor(expected["box"])).abs().amax(1).min() < 5
     assert float(found.scores[0]) == pytest.approx(expected["score"], abs=0.1)
