@@ -19,6 +19,7 @@ from brgpu.detection.arguments import Images, check_classes, check_dataset
 from brgpu.detection.features import Features
 from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import BACKGROUND
+from brgpu.detection.training.targets import Targets
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.load import ImageLike, InputImage, expand, in_background
 from brgpu.progress import progress
@@ -154,15 +155,15 @@ class DetectorDataModule(pl.LightningDataModule):
         """(2,) width and height of an image as the search sees it."""
         return self._sizes[image]
 
-    def boxes(self, image: int, mirror: int = 0) -> Tensor:
-        """(n, 6): each box in working pixels, whether it counts, and its class's number."""
-        entry, size = self.data.entries[image], self._sizes[image]
+    def targets(self, image: int, mirror: int = 0) -> Targets:
+        """Return the true boxes of an image or of its mirror image, in working pixels."""
+        entry = self.data.entries[image]
+        size = self._sizes[image]
         boxes = entry.boxes * (size / torch.tensor(entry.size)).tile(2)
         if mirror:
             boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
-        pairs = zip(entry.ignore, entry.names, strict=True)
-        facts = [[not skip, self.data.classes.index(name)] for skip, name in pairs]
-        return torch.cat([boxes, torch.tensor(facts).view(-1, 2)], 1)
+        classes = torch.tensor([self.data.classes.index(n) for n in entry.names], dtype=torch.long)
+        return Targets(boxes, classes, ~torch.tensor(entry.ignore, dtype=torch.bool))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.feed())

@@ -10,10 +10,10 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from brgpu.detection.tokens import Tokens
 from brgpu.detection.training.data import DetectorDataModule
+from brgpu.detection.training.targets import Targets
 from brgpu.features.batches import chunks
 
 _SORTED = 4  # batches drawn at once, so that each can hold images of one shape
@@ -51,32 +51,34 @@ class Cropper:
             max([1, *(_RARE * len(images) / counts[name] for name in own)]) ** 0.5 for own in names
         ]
         self._weights = list(accumulate(rarity))
-        rows = torch.cat([data.boxes(i) for i in images])
-        longest = (rows[:, 2:4] - rows[:, :2]).amax(1)[:100_000].quantile(0.97) / Tokens.step
+        boxes = torch.cat([data.targets(i).boxes for i in images])
+        longest = (boxes[:, 2:] - boxes[:, :2]).amax(1)[:100_000].quantile(0.97) / Tokens.step
         self._window = max(_WINDOW, round(1.2 * float(longest)))
 
-    def _draw(self, rng: random.Random) -> tuple[Tensor, Tensor, Tensor]:
-        """A view's (D, H, W) tokens, its mask, and its rows of boxes."""
+    def _draw(self, rng: random.Random) -> tuple[Tensor, Tensor, Targets]:
+        """A view's (D, H, W) tokens, its mask, and its boxes."""
         if self._background and rng.random() < 0.4:
-            return *rng.choice(self._background), torch.zeros(0, 6)
+            return *rng.choice(self._background), Targets.empty()
         image = rng.choices(self._images, cum_weights=self._weights)[0]
         mirror = rng.randrange(1 + self._flips)
         tokens = self._data.maps(image)[mirror]
-        return tokens, tokens.new_zeros(tokens.shape[1:]), self._data.boxes(image, mirror)
+        return tokens, tokens.new_zeros(tokens.shape[1:]), self._data.targets(image, mirror)
 
     def _crop(
-        self, view: tuple[Tensor, Tensor, Tensor], out: Tensor, mask: Tensor, rng: random.Random
-    ) -> Tensor:
-        """Fill the window `out` and its `mask`, and return the rows of the boxes in it."""
-        tokens, unsure, rows = view[0].permute(1, 2, 0).contiguous(), view[1], view[2].clone()
+        self, view: tuple[Tensor, Tensor, Targets], out: Tensor, mask: Tensor, rng: random.Random
+    ) -> Targets:
+        """Fill the window `out` and its `mask`, and return the boxes in it."""
+        tokens, unsure, targets = view
+        tokens = tokens.permute(1, 2, 0).contiguous()
+        boxes = targets.boxes.clone()
         if rng.random() < 0.6:
             zoom = _ZOOM ** rng.uniform(-1, 0.8)
             shape = [max(2, round(n * zoom * rng.uniform(0.9, 1.1))) for n in unsure.shape]
-            rows[:, :4] *= (torch.tensor(shape) / torch.tensor(unsure.shape)).flip(0).tile(2)
+            boxes *= (torch.tensor(shape) / torch.tensor(unsure.shape)).flip(0).tile(2)
             wide = tokens[None].permute(0, 3, 1, 2).float()
             tokens = F.interpolate(wide, shape, mode="bilinear")[0].permute(1, 2, 0)
             unsure = F.interpolate(unsure[None, None].float(), shape)[0, 0]
-        focus = rows[rng.randrange(len(rows))].tolist() if len(rows) else None
+        focus = boxes[rng.randrange(len(boxes))].tolist() if len(boxes) else None
         source, target, shift = [], [], []
         for axis, (have, room) in enumerate(zip(unsure.shape, mask.shape, strict=True)):
             first = rng.randint(min(0, have - room), max(0, have - room))
@@ -87,12 +89,12 @@ class Cropper:
             target.append(slice(source[-1].start - first, source[-1].stop - first))
             shift.append(first * Tokens.step)
         out[tuple(target)], mask[tuple(target)] = tokens[tuple(source)], unsure[tuple(source)]
-        moved = rows[:, :4] - torch.tensor(shift[::-1] * 2)
+        moved = boxes - torch.tensor(shift[::-1] * 2)
         limit = Tokens.step * torch.tensor(mask.shape[::-1] * 2)
-        rows[:, :4] = moved.clamp(0 * limit, limit)
-        visible, whole = ((v[:, 2:4] - v[:, :2]).prod(1) for v in (rows, moved))
-        rows[:, 4] *= visible >= _VISIBLE * whole
-        return rows[visible > 0]
+        boxes = moved.clamp(0 * limit, limit)
+        visible, whole = ((v[:, 2:4] - v[:, :2]).prod(1) for v in (boxes, moved))
+        counted = targets.counted & (visible >= _VISIBLE * whole)
+        return Targets(boxes, targets.classes, counted)[visible > 0]
 
     def batches(self, count: int, size: int, seed: str, dtype: torch.dtype) -> Iterator[Crops]:
         """`count` batches of `size` windows."""
@@ -106,5 +108,5 @@ class Cropper:
                 tokens = torch.zeros(size, *shape, len(batch[0][0]), dtype=dtype)
                 unsure = torch.zeros(size, *shape, dtype=torch.bool)
                 found = [self._crop(*part, rng) for part in zip(batch, tokens, unsure, strict=True)]
-                rows = pad_sequence([torch.zeros(1, 6), *found], batch_first=True)[1:]
-                yield Crops(tokens, unsure, rows[..., :4], rows[..., 5].long(), rows[..., 4] > 0)
+                targets = Targets.padded(found, least=1)
+                yield Crops(tokens, unsure, targets.boxes, targets.classes, targets.counted)

@@ -109,11 +109,11 @@ class Likeness:
         classes = len(data.data.classes)
         sums, seen = torch.zeros(classes, self._typical.shape[1]), torch.zeros(classes)
         for image in images:
-            rows = data.boxes(image)
-            rows = rows[(rows[:, 4] > 0) & (seen[rows[:, 5].long()] < _IMAGES)]
-            if len(rows):
-                sums.index_add_(0, rows[:, 5].long(), _box_means(data.maps(image)[0], rows[:, :4]))
-                seen.index_add_(0, rows[:, 5].long(), torch.ones(len(rows)))
+            targets = data.targets(image)
+            targets = targets[targets.counted & (seen[targets.classes] < _IMAGES)]
+            if len(targets):
+                sums.index_add_(0, targets.classes, _box_means(data.maps(image)[0], targets.boxes))
+                seen.index_add_(0, targets.classes, torch.ones(len(targets)))
         self._means, centre = sums / seen.clamp(min=1)[:, None], self._typical.mean(0)
         spread = self._typical.T.cov(correction=0)
         spread.diagonal().add_(_SHRINK * spread.diagonal().mean() + 1e-3)

@@ -1,24 +1,37 @@
 """Which images and classes each round of constraint generation looks at."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from brgpu.detection.settings import Settings
 from brgpu.detection.svm.words import images_per_batch
 from brgpu.detection.training.data import DetectorDataModule
 from brgpu.detection.training.learner import Ranks
 from brgpu.detection.training.svm.constraints import Truth
+from brgpu.detection.training.targets import Targets
 from brgpu.errors import BrgpuError
 from brgpu.features.batches import chunks
 
-#: An image's number, and whether it is mirrored.
-View = tuple[int, int]
+
+class View(NamedTuple):
+    """An image, or its mirror image. The unlabelled images are numbered after the labelled ones."""
+
+    image: int
+    mirror: int  # 1 for the mirror image, else 0
+
+
+class TaughtBoxes(NamedTuple):
+    """A class's (n, 4) positive boxes and the (n, 2) sizes of their images, in working pixels."""
+
+    boxes: Tensor
+    image_sizes: Tensor
 
 
 @dataclass
@@ -36,95 +49,121 @@ class Rounds:
     def __init__(
         self, data: DetectorDataModule, background: list[Tensor], settings: Settings
     ) -> None:
-        self.data, self.settings, self._background = data, settings, background
-        # By class, then view: (n, 5) boxes in working pixels, and whether each counts.
-        self._boxes: list[dict[View, Tensor]] = [{} for _ in data.data.classes]
-        self._barred: list[set[int]] = [set() for _ in data.data.classes]
-        for i, mirror in self._views(range(len(data.data))):
-            rows, cut = data.boxes(i, mirror), torch.tensor(data.data.entries[i].truncated)
-            for label in rows[:, 5].unique().long().tolist():
-                own = rows[:, 5] == label
-                self._boxes[label][i, mirror] = rows[own, :5]
-                if settings.paper_protocol and (cut[own].any() or not rows[own, 4].all()):
-                    self._barred[label].add(i)
-        self._most_boxes = torch.tensor([max(map(len, own.values())) for own in self._boxes])
-        self._images = [[i for i, mirror in own if not mirror] for own in self._boxes]
-        self._taught = [self._choose_positives(label) for label in range(len(self._boxes))]
+        self.data = data
+        self.settings = settings
+        self._background = background
+        # Each of these lists has an entry for each class.
+        self._targets: list[dict[View, Targets]] = [{} for _ in data.data.classes]
+        self._excluded: list[set[int]] = [set() for _ in data.data.classes]
+        for view in self._views(range(len(data.data))):
+            self._sort_by_class(view)
+        self._images = [
+            [view.image for view in views if not view.mirror] for views in self._targets
+        ]
+        self._taught = [self._choose_positives(label) for label in range(len(self._targets))]
+        self._most_boxes = torch.tensor([max(map(len, views.values())) for views in self._targets])
 
     def _views(self, images: Sequence[int]) -> list[View]:
-        return [(i, mirror) for mirror in range(1 + self.settings.flips) for i in images]
+        return [View(i, mirror) for mirror in range(1 + self.settings.flips) for i in images]
 
-    def _rows(self, label: int, view: View) -> Tensor:
-        return self._boxes[label].get(view, torch.zeros(0, 5))
+    def _sort_by_class(self, view: View) -> None:
+        """File a view's boxes under their classes.
 
-    def _map(self, image: int, mirror: int) -> Tensor:
-        beyond = image - len(self.data.data)
-        return self.data.maps(image)[mirror] if beyond < 0 else self._background[beyond][0]
+        The paper's protocol excludes an image from a class that is truncated or difficult in it.
+        """
+        targets = self.data.targets(view.image, view.mirror)
+        truncated = torch.tensor(self.data.data.entries[view.image].truncated, dtype=torch.bool)
+        flawed = truncated | ~targets.counted
+        for label in targets.classes.unique().tolist():
+            of_class = targets.classes == label
+            self._targets[label][view] = targets[of_class]
+            if self.settings.paper_protocol and flawed[of_class].any():
+                self._excluded[label].add(view.image)
+
+    def _is_unlabelled(self, view: View) -> bool:
+        return view.image >= len(self.data.data)
+
+    def _map(self, view: View) -> Tensor:
+        if self._is_unlabelled(view):
+            return self._background[view.image - len(self.data.data)][0]
+        return self.data.maps(view.image)[view.mirror]
 
     def _choose_positives(self, label: int) -> dict[View, list[int]]:
-        """At most `settings.positives` boxes of a class; mirrored ones only if there is room."""
-        images = [i for i in self._images[label] if i not in self._barred[label]]
-        boxes = [
-            (view, j)
+        """Draw at most `settings.positives` boxes of a class, and return their rows in each view.
+
+        Mirrored boxes are taken only if there is room.
+        """
+        images = [i for i in self._images[label] if i not in self._excluded[label]]
+        candidates = [
+            (view, row)
             for view in self._views(images)
-            for j in self._boxes[label][view][:, 4].nonzero()[:, 0].tolist()
+            for row in self._targets[label][view].counted.nonzero()[:, 0].tolist()
         ]
-        if not boxes:
+        if not candidates:
             name = self.data.data.classes[label]
             raise BrgpuError(f"The paper's protocol leaves no image of class '{name}' to train on.")
-        random.Random(self.settings.seed).shuffle(boxes)
+        random.Random(self.settings.seed).shuffle(candidates)
+        candidates.sort(key=lambda candidate: candidate[0].mirror)
         chosen = defaultdict(list)
-        for view, j in sorted(boxes, key=lambda box: box[0][1])[: self.settings.positives]:
-            chosen[view].append(j)
+        for view, row in candidates[: self.settings.positives]:
+            chosen[view].append(row)
         return chosen
 
-    def taught_boxes(self, label: int) -> tuple[Tensor, Tensor]:
-        """A class's (n, 4) positive boxes, and the (n, 2) sizes of their images."""
-        boxes = [self._rows(label, view)[rows, :4] for view, rows in self._taught[label].items()]
-        sizes = [
-            self.data.working_size(i).expand(len(rows), 2)
-            for (i, _), rows in self._taught[label].items()
-        ]
-        return torch.cat(boxes), torch.cat(sizes)
+    def taught_boxes(self, label: int) -> TaughtBoxes:
+        """Return the boxes of a class that give its positive constraints."""
+        boxes = []
+        sizes = []
+        for view, rows in self._taught[label].items():
+            boxes.append(self._targets[label][view].boxes[rows])
+            sizes.append(self.data.working_size(view.image).expand(len(rows), 2))
+        return TaughtBoxes(torch.cat(boxes), torch.cat(sizes))
 
     def _plan(self, number: int) -> dict[View, list[int]]:
-        """The classes to look at in each view: first the positives, later random draws."""
-        rng, settings = random.Random(f"{self.settings.seed} {number}"), self.settings
+        """Return the classes to look for in each view, in the round of this `number`.
+
+        Round 0 looks at the positives. A later one draws views for all classes, and more for each.
+        """
+        settings = self.settings
+        rng = random.Random(f"{settings.seed} {number}")
 
         def draw(images: Sequence[int], count: int) -> list[View]:
             chosen = rng.sample(images, min(count, len(images)))
-            return [(i, rng.randrange(1 + settings.flips)) for i in chosen]
+            return [View(i, rng.randrange(1 + settings.flips)) for i in chosen]
 
-        shared = draw(
-            range(len(self.data.data) + len(self._background)),
-            settings.images_per_round if number else 0,
-        )
+        every_image = range(len(self.data.data) + len(self._background))
+        shared = draw(every_image, settings.images_per_round if number else 0)
         plan: dict[View, list[int]] = {view: [] for view in shared}
         for label, images in enumerate(self._images):
-            own = draw(images, settings.class_images_per_round) if number else self._taught[label]
-            for view in dict.fromkeys([*shared, *own]):
-                if view[0] not in self._barred[label]:
+            more = draw(images, settings.class_images_per_round) if number else self._taught[label]
+            for view in dict.fromkeys([*shared, *more]):
+                if view.image not in self._excluded[label]:
                     plan.setdefault(view, []).append(label)
         return {view: labels for view, labels in plan.items() if labels}
 
-    def _batch(self, views: list[View], plan: dict[View, list[int]]) -> tuple[list[Tensor], Truth]:
+    def _truth(self, views: list[View], plan: dict[View, list[int]]) -> Truth:
+        """Return what is in a batch of views, with a lane for each view and class of the plan."""
         lanes = [(i, label) for i, view in enumerate(views) for label in plan[view]]
-        rows = pad_sequence([self._rows(label, views[i]) for i, label in lanes], batch_first=True)
-        taught = torch.zeros(rows.shape[:2], dtype=torch.bool)
+        nothing = Targets.empty()
+        targets = Targets.padded(
+            [self._targets[label].get(views[i], nothing) for i, label in lanes]
+        )
+        taught = torch.zeros_like(targets.counted)
         for lane, (i, label) in enumerate(lanes):
-            if chosen := self._taught[label].get(views[i]):
-                taught[lane, chosen] = True
+            if rows := self._taught[label].get(views[i]):
+                taught[lane, rows] = True
         images, classes = torch.tensor(lanes).unbind(1)
-        maps = [self._map(i, mirror) for i, mirror in views]
-        unlabelled = torch.tensor([i >= len(self.data.data) for i, _ in views])[images]
+        unlabelled = torch.tensor([self._is_unlabelled(view) for view in views])[images]
         unboxed = self._most_boxes[classes] * unlabelled
-        return maps, Truth(images, classes, rows[..., :4], rows[..., 4] > 0, taught, unboxed)
+        return Truth(images, classes, targets.boxes, targets.counted, taught, unboxed)
 
     def batches(self, number: int, ranks: Ranks) -> Iterator[MiningBatch]:
-        """This rank's batches of a round, which do not depend on the number of ranks."""
+        """Yield this rank's batches of a round, which do not depend on the number of ranks."""
         plan = self._plan(number)
         batches = list(chunks(plan, images_per_batch(self.settings.words)))
-        steps = max(1, -(-len(batches) // ranks.count))  # Lightning keeps the ranks in step
+        steps = max(1, math.ceil(len(batches) / ranks.count))  # Lightning keeps the ranks in step
         for i in range(ranks.own, steps * ranks.count, ranks.count):
-            maps, truth = self._batch(batches[i], plan) if i < len(batches) else ([], None)
-            yield MiningBatch(i, maps, truth)
+            if i < len(batches):
+                maps = [self._map(view) for view in batches[i]]
+                yield MiningBatch(i, maps, self._truth(batches[i], plan))
+            else:
+                yield MiningBatch(i, [], None)
