@@ -79,10 +79,10 @@ def pq(device, work):
 
 def svm(device, work):
     generator = torch.Generator().manual_seed(0)
-    topics = torch.rand(40, 32_000, generator=generator) ** 8
+    projects = torch.rand(40, 32_000, generator=generator) ** 8
     mixes = torch.rand(1200, 40, generator=generator) ** 4
     mixes[:200, :3] += 0.3
-    x = torch.nn.functional.normalize(torch.poisson(mixes @ topics, generator).sqrt(), dim=1).to(
+    x = torch.nn.functional.normalize(torch.poisson(mixes @ projects, generator).sqrt(), dim=1).to(
         device
     )
     positive = torch.arange(1200, device=device) < 200

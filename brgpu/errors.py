@@ -16,7 +16,8 @@ class ImageError(BrgpuError):
 
     def __init__(self, path: str, reason: str, passing: bool = False) -> None:
         super().__init__(path, reason, passing)
-        self.path, self.reason = path, reason
+        self.path = path
+        self.reason = reason
         self.passing = passing  #: whether the drive failed, and the file may be sound
 
     def __str__(self) -> str:

@@ -41,7 +41,8 @@ def main(args: list[str] | None = None) -> None:
     """Run a command. A failure is one line on stderr and exit status 1; misuse is 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # a file name keeps its bytes
-    log, notices = logging.getLogger("brgpu"), logging.StreamHandler()
+    log = logging.getLogger("brgpu")
+    notices = logging.StreamHandler()
     notices.setFormatter(_OneLine())
     log.addHandler(notices)
     log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)

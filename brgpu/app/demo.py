@@ -21,10 +21,8 @@ def demo(
     from brgpu.pictures.sheet import contact_sheet
 
     with tempfile.TemporaryDirectory() as work:
-        known, unseen = (
-            make_scenes(Path(work, "known"), 80),
-            make_scenes(Path(work, "unseen"), 50, seed=1),
-        )
+        known = make_scenes(Path(work, "known"), 80)
+        unseen = make_scenes(Path(work, "unseen"), 50, seed=1)
         print_row(
             f"Indexing 50 scenes on {choose_device(device)}. The first run compiles the kernels."
         )
@@ -36,12 +34,12 @@ def demo(
             for image, names in zip(known.images, known.labels, strict=True)
             if names == ["cat"]
         ]
-        others = [
+        catless = [
             image
             for image, names in zip(known.images, known.labels, strict=True)
             if "cat" not in names
         ]
-        hits = index.search(index.learn(positives=cats, negatives=others), k=10)
+        hits = index.search(index.learn(positives=cats, negatives=catless), k=10)
         save_drawing(hits.sheet(), out / "search.jpg")
         right = sum("cat" in Path(hit).name for hit in hits)
         print_row(f"Searched for cats: {right} of the top 10 hold one. See {out / 'search.jpg'}")

@@ -1,5 +1,6 @@
 """`brgpu index` and `brgpu search`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +20,9 @@ from brgpu.app.common import (
 )
 from brgpu.errors import BrgpuError
 
-_QUERY, _FILTERS, _OUTPUT = "Query", "Filters", "Output"
+_QUERY = "Query"
+_FILTERS = "Filters"
+_OUTPUT = "Output"
 
 
 def _option(panel: str, text: str, *names: str) -> Any:
@@ -37,7 +40,8 @@ def index(
         ),
     ] = None,
     prune: Annotated[
-        bool, Option("--prune", help="Delete the items of files that are gone.")
+        bool,
+        Option("--prune", help="Delete the items of files that are gone, even with their folder."),
     ] = False,
     device: DeviceName = None,
     as_json: Json = False,
@@ -67,12 +71,53 @@ def _cropped(like: list[Path], crop: str | None) -> list[Any]:
     if crop is None:
         return like
     try:
-        (image,), (x0, y0, x1, y1) = like, map(int, crop.split(","))
+        (image,) = like
+        x0, y0, x1, y1 = map(int, crop.split(","))
     except ValueError:
         raise BadParameter(
             "--crop takes x0,y0,x1,y1 in whole pixels, and exactly one --like."
         ) from None
     return [brgpu.Crop(image, (x0, y0, x1, y1))]
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """What the options of `brgpu search` say about the thing to look for."""
+
+    text: str | None
+    like: list[Any]
+    unlike: list[Path]
+    right: list[int]
+    wrong: list[int]
+    web: str | None
+    saved: Path | None
+    pool: Path | None
+
+    def concept(self, index: "brgpu.Index") -> "brgpu.Concept":
+        """Learn from the words and examples, or load what was saved; then add the marks."""
+        right: list[Any] = self.right
+        wrong: list[Any] = self.wrong
+        if self.saved:
+            concept = brgpu.Concept.load(self.saved)
+            right = [*self.like, *right]
+            wrong = [*self.unlike, *wrong]
+        elif self.text is None and not self.like:  # the right marks are the only examples
+            concept = index.learn(None, right, self.unlike, web=self.web, pool=self.pool)
+            right = []
+        else:
+            concept = index.learn(self.text, self.like, self.unlike, web=self.web, pool=self.pool)
+        if right or wrong or (self.saved and self.pool):
+            concept = index.refine(concept, right, wrong, pool=self.pool)
+        return concept
+
+
+def _print_senses(senses: list["brgpu.Sense"], as_json: bool) -> None:
+    numbered = list(enumerate((sense.hits for sense in senses), 1))
+    if as_json:
+        print_json([row | {"sense": number} for number, hits in numbered for row in hits.records()])
+        return
+    for number, hits in numbered:
+        _print_hits(hits, f"sense {number}")
 
 
 def _print_hits(hits: "brgpu.Hits", *prefix: object) -> None:
@@ -122,7 +167,7 @@ def search(
         list[str] | None,
         _option(_FILTERS, "Only pictures with this colour.", "--colour", "--color"),
     ] = None,
-    fold: Annotated[bool, _option(_FILTERS, "Leave out near-duplicates.", "--fold")] = False,
+    fold: Annotated[bool, _option(_FILTERS, "Leave out copies of better hits.", "--fold")] = False,
     k: Annotated[int, Option("-k", min=1, help="How many hits.")] = 20,
     exact: Annotated[
         bool, Option("--exact", help="Score every item, without the cascade.")
@@ -147,20 +192,10 @@ def search(
         raise BadParameter("Give words, --like, --right or --concept.")
     if concept and (text is not None or web):
         raise BadParameter("A saved concept has its own words; add only examples and marks.")
-    if instance and (
-        not like
-        or text
-        or unlike
-        or right
-        or wrong
-        or concept
-        or sense
-        or senses
-        or suggest
-        or save
-        or web
-        or pool
-    ):
+    other_query = any(
+        [text, unlike, right, wrong, concept, sense, senses, suggest, save, web, pool]
+    )
+    if instance and (other_query or not like):
         raise BadParameter("--instance takes --like, and no other query.")
     from brgpu.pictures import save as pictures
     from brgpu.retrieval import export as exports
@@ -172,7 +207,8 @@ def search(
         exports.check_target(export, force)
     if save and save != concept:
         refuse_existing(save, force)
-    opened, examples = open_index(index, device), _cropped(like or [], crop)
+    opened = open_index(index, device)
+    examples = _cropped(like or [], crop)
     options: dict[str, Any] = {
         "exact": exact,
         "folder": folder,
@@ -180,48 +216,33 @@ def search(
         "colour": colour,
         "fold": fold,
     }
-    found = None
+    meanings = []
     if instance:
         hits = opened.find_instance(examples, k, **options)
     else:
-        good: list[Any] = right or []
-        bad: list[Any] = wrong or []
-        if concept:
-            query = brgpu.Concept.load(concept)
-            good, bad = examples + good, [*(unlike or []), *bad]
-        elif text is None and not like:
-            query, good = opened.learn(None, good, unlike, web=web, pool=pool), []
-        else:
-            query = opened.learn(text, examples, unlike, web=web, pool=pool)
-        if good or bad or (concept and pool):
-            query = opened.refine(query, good, bad, pool=pool)
-        meanings = (
-            opened.senses(query, k=5, pool=pool, **options) if senses or sense is not None else []
+        evidence = _Evidence(
+            text, examples, unlike or [], right or [], wrong or [], web, concept, pool
         )
+        query = evidence.concept(opened)
+        if senses or sense is not None:
+            meanings = opened.senses(query, k=5, pool=pool, **options)
         if sense is not None:
             if not 1 <= sense <= len(meanings):
                 raise BrgpuError(f"There is no sense {sense}: the query has {len(meanings)}.")
             query = meanings[sense - 1].concept
         if save:
             query.save(save)
-        found = [meaning.hits for meaning in meanings] if senses else None
-        hits = (
-            brgpu.Hits(h for own in found for h in own)
-            if found
-            else (opened.suggest if suggest else opened.search)(query, k, **options)
-        )
-    if sheet:
-        hits.export(sheet, force=force)
-    if export:
-        hits.export(export, force=force)
-    if as_json:
-        print_json(
-            [row | {"sense": i} for i, own in enumerate(found, 1) for row in own.records()]
-            if found
-            else hits.records()
-        )
-    elif found:
-        for i, own in enumerate(found, 1):
-            _print_hits(own, f"sense {i}")
+        if senses:
+            hits = brgpu.Hits(hit for meaning in meanings for hit in meaning.hits)
+        elif suggest:
+            hits = opened.suggest(query, k, **options)
+        else:
+            hits = opened.search(query, k, **options)
+    for target in filter(None, (sheet, export)):
+        hits.export(target, force=force)
+    if senses:
+        _print_senses(meanings, as_json)
+    elif as_json:
+        print_json(hits.records())
     else:
         _print_hits(hits)

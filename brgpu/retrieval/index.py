@@ -249,6 +249,14 @@ class Index:
                 f"{self.encoder_identity}."
             )
 
+    def __getstate__(self) -> dict[str, object]:
+        """An index is pickled by its path, so that another process can search it too."""
+        return vars(self) | {"_lock": None, "_latest": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._lock = threading.Lock()
+
     def __len__(self) -> int:
         """The number of items, less the hidden ones, whose files are gone or have changed."""
         return self.snapshot().count

@@ -101,9 +101,9 @@ class Items:
         elif (item := vector_id(key)) is not None:
             named = source.record_of(item)
             if not (named and named.key) and len(rows := self.store.rows([item])):
-                own_key = vector_key(item, self.store.vectors.column.read(rows)[0])
-                if key in (own_key, str(item)):
-                    yield Hit(item, named.name if named else None, 0.0, key=own_key)
+                full_key = vector_key(item, self.store.vectors.column.read(rows)[0])
+                if key in (full_key, str(item)):
+                    yield Hit(item, named.name if named else None, 0.0, key=full_key)
 
     def edited(self, keys: Iterable[str]) -> dict[str, Hit]:
         """For each key that has no visible item: what its file shows now, if it is still there."""
@@ -140,7 +140,7 @@ class Items:
 
     def _id_of(self, source: Catalogue, hit: Hit) -> int | None:
         if not (parts := PictureKey.parse(hit.key)):
-            return next((own.id for own in self._with_key(source, hit.key)), None)
+            return next((found.id for found in self._with_key(source, hit.key)), None)
         for record in self._candidates(source, hit, parts.content):
             if hit.time is None:
                 return record.first
@@ -151,11 +151,11 @@ class Items:
 
     def _candidates(self, source: Catalogue, hit: Hit, key: bytes) -> Iterator[Record]:
         """The records with a hit's content, and among copies its own first."""
-        own = source.record_of(hit.id) if hit.id < self.store.next_id else None
+        same_id = source.record_of(hit.id) if hit.id < self.store.next_id else None
         from_here = hit.origin is None or hit.origin.folder == self.store.folder
-        is_own = own and own.key == key and (from_here or own.name == hit.path)
-        if own and is_own and not (own.hidden or _is_dead_copy(source, own)):
-            yield own
+        is_same_file = same_id and same_id.key == key and (from_here or same_id.name == hit.path)
+        if same_id and is_same_file and not (same_id.hidden or _is_dead_copy(source, same_id)):
+            yield same_id
         for digest in _digests(hit, key):
             records = self._records(source, digest)
             yield from sorted(records, key=lambda record: (record.hidden, record.name != hit.path))
@@ -177,11 +177,11 @@ class Items:
 def _digests(hit: Hit, key: bytes) -> Iterator[bytes]:
     """A hit's key, and then the other digests that its own index knows its content by."""
     yield key
-    others = []
+    digests = []
     if hit.origin:
         with suppress(BrgpuError), catalogue.transaction(hit.origin.folder) as source:
-            others = source.digests_of(key)
-    yield from (digest for digest in others if digest != key)
+            digests = source.digests_of(key)
+    yield from (digest for digest in digests if digest != key)
 
 
 def _is_dead_copy(source: Catalogue, record: Record) -> bool:

@@ -96,7 +96,8 @@ class Bundle:
             # Copies are aligned, so sums round as before saving, and outlive the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         try:
-            version, bundle = int(header["version"]), cls(json.loads(header["settings"]), tensors)
+            version = int(header["version"])
+            bundle = cls(json.loads(header["settings"]), tensors)
         except (KeyError, ValueError) as error:
             raise BrgpuError(f"{path} is damaged: its header cannot be read.") from error
         check_version(path, kind, version)

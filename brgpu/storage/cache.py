@@ -63,7 +63,8 @@ class Cache:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # entries show private photos
             (self.folder / name).unlink(missing_ok=True)
             entry.save(self.folder / name, "cache entry", durable=False)
-            size, limit = (self.folder / name).stat().st_size, self._limit
+            size = (self.folder / name).stat().st_size
+            limit = self._limit
             if random.SystemRandom().random() * limit < 20 * size:  # some 20 times a cacheful
                 _trim(self.folder.parent, limit)
 

@@ -169,7 +169,8 @@ def test_the_worker_leaves_stdin_alone_and_ends_with_its_reader():
         "import brgpu, threading; from brgpu.app.page import worker;"
         "brgpu.Index.open = lambda *_, **__: threading.Event().wait(); worker.main()"
     )
-    command = [sys.executable, "-c", endless_job, '{"index": "", "device": "cpu"}']
+    order = '{"kind": "train", "project": 1, "index": "", "notes": "", "device": "cpu"}'
+    command = [sys.executable, "-c", endless_job, order]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, **pipes) as worker:
         try:

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import brgpu
-from brgpu.app.page.desk import Desk
+from brgpu.app.page.session import Session
 from brgpu.retrieval.ingest import update
 from brgpu.retrieval.store import folder, shards
 from tests.helpers import add_comment, write_video
@@ -45,8 +45,8 @@ class Collection:
         for _ in range(4):
             self.add()
         self.index = self.build()
-        self.desk = Desk(self.index, root / "notes")
-        self.topic = self.desk.notes.create("thing", None)
+        self.session = Session(self.index, root / "notes")
+        self.project = self.session.notes.create("thing", None)
         self.check()
 
     def draw(self, path):
@@ -141,10 +141,10 @@ class Collection:
         if self.rng.random() < 0.5:
             self.boxes[picture] = [[1, 2, 10 + picture % 40, 30]]
             self.marks[picture] = "right"
-            self.desk.draw(self.topic, hit.key, self.boxes[picture])
+            self.session.draw(self.project, hit.key, self.boxes[picture])
         else:
             self.marks[picture] = self.rng.choice(["right", "wrong"])
-            self.desk.mark(self.topic, {hit.key: self.marks[picture]})
+            self.session.mark(self.project, {hit.key: self.marks[picture]})
 
     def step(self):
         changes = [self.add, self.edit, self.tag, self.rename, self.swap, self.copy, self.delete]
@@ -214,7 +214,7 @@ class Collection:
 
     def check_notes(self, present):
         for view, field, said in (("marked", "mark", self.marks), ("boxed", "boxes", self.boxes)):
-            rows = self.desk.page(self.topic, view, slice(0, 999))["hits"]
+            rows = self.session.page(self.project, view, slice(0, 999))["hits"]
             shown = {self.picture_of_id[row["id"]]: row for row in rows}
             assert shown.keys() >= said.keys() & present
             for picture, row in shown.items():

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -329,3 +330,9 @@ def test_a_concept_remembers_its_pool(blobs, tmp_path):
         blobs.refine(concept, right=16)
     without = blobs.refine(concept, right=16, pool=blobs)
     torch.testing.assert_close(without.weights, blobs.learn(positives=[0, 8, 16]).weights)
+
+
+def test_an_index_and_its_hits_can_be_pickled(index):
+    hits = index.search(torch.ones(300), 3)
+    copied_index, copied_hits = pickle.loads(pickle.dumps((index, hits)))
+    assert copied_index.search(torch.ones(300), within=copied_hits) == hits

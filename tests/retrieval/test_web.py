@@ -415,14 +415,14 @@ def test_sources_by_name(monkeypatch):
 
 
 def test_the_page_keeps_examples_as_they_arrive_and_a_strike_holds(serve, index, tmp_path):
-    from brgpu.app.page import desk, worker
+    from brgpu.app.page import session, worker
 
-    server, own = serve(), desk.Desk(index, tmp_path)
-    server.links, topic = server.links[:5], own.notes.create("noise", "noise")
+    server, own = serve(), session.Session(index, tmp_path)
+    server.links, project = server.links[:5], own.notes.create("noise", "noise")
     order = {"source": f"searxng:{server.base}"}
-    worker._fetch(own, own.notes.topic(topic), order)
-    first = own.notes.topic(topic).examples[0]
+    worker._fetch(own, own.notes.project(project), order)
+    first = own.notes.project(project).examples[0]
     first.struck = True
-    own.notes.change_example(topic, first)
-    worker._fetch(own, own.notes.topic(topic), order)
-    assert len(own.concept(own.notes.topic(topic)).positives) == 4
+    own.notes.change_example(project, first)
+    worker._fetch(own, own.notes.project(project), order)
+    assert len(own.concept(own.notes.project(project)).positives) == 4

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import brgpu
-from brgpu.app.page.desk import Desk
+from brgpu.app.page.session import Session
 from brgpu.encoding.registry import load_encoder
 from brgpu.images.load import load_image
 
@@ -71,8 +71,8 @@ def test_the_first_format_can_be_pruned(folder):
 
 def test_a_pruned_index_and_its_pages_notes(second):
     folder, expected = second
-    desk = Desk(brgpu.Index.open(folder / "pruned.brgpu"), folder / "pruned.brgpu/page")
-    hits = desk.page(1, "best", slice(0, 9))["hits"]
+    session = Session(brgpu.Index.open(folder / "pruned.brgpu"), folder / "pruned.brgpu/page")
+    hits = session.page(1, "best", slice(0, 9))["hits"]
     assert [[h["id"], h["path"], h["mark"], h.get("boxes")] for h in hits] == expected["page"]
 
 

@@ -17,12 +17,12 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import Field, FiniteFloat, StringConstraints
 
 import brgpu
-from brgpu.app.page.desk import Desk, preview
 from brgpu.app.page.downloads import download
 from brgpu.app.page.guard import Guard
-from brgpu.app.page.jobs import Jobs
-from brgpu.app.page.notes import Example, Topic
+from brgpu.app.page.jobs import Jobs, Order
+from brgpu.app.page.notes import Example, Project
 from brgpu.app.page.privacy import protect_notes
+from brgpu.app.page.session import Session, preview
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.features.colours import COLOURS
 from brgpu.images.load import image_size, load_image, longest_side
@@ -72,14 +72,14 @@ View = Annotated[dict[str, Any], Depends(_view)]
 Id = Annotated[int, Part(ge=1, lt=2**63)]
 
 
-def _example(topic: Topic, number: int) -> Example:
-    if (example := next((e for e in topic.examples if e.id == number), None)) is None:
+def _example(project: Project, number: int) -> Example:
+    if (example := next((e for e in project.examples if e.id == number), None)) is None:
         raise MissingError(f"There is no example {number}.")
     return example
 
 
-def _add_items(app: FastAPI, desk: Desk, sources: list[str]) -> None:
-    index = desk.index
+def _add_items(app: FastAPI, session: Session, sources: list[str]) -> None:
+    index = session.index
 
     @app.get("/api/index")
     def describe_index() -> Response:
@@ -90,41 +90,41 @@ def _add_items(app: FastAPI, desk: Desk, sources: list[str]) -> None:
 
     @app.get("/api/items/{key}")
     def describe_item(key: str) -> Response:
-        hit = desk.item(key)
+        hit = session.item(key)
         return _json({"id": hit.id, "path": hit.path, "time": hit.time, "size": image_size(hit)})
 
     @app.get("/api/items/{key}/video")
     def play_video(key: str) -> Response:
-        if (hit := desk.item(key)).time is None or not is_video(path := os.fspath(hit)):
+        if (hit := session.item(key)).time is None or not is_video(path := os.fspath(hit)):
             raise MissingError("That item is not in a video.")
         kind = mimetypes.guess_type(path)[0] or "video/mp4"
         return FileResponse(path, media_type=kind, stat_result=os.stat(path))
 
     @app.get("/api/items/{key}/{side}")
     def show_item(key: str, side: Side) -> Response:
-        return _jpeg(desk.item(key), side, index.snapshot().store.previews)
+        return _jpeg(session.item(key), side, index.snapshot().store.previews)
 
 
-def _add_evidence(app: FastAPI, desk: Desk, described: Any) -> None:
-    notes = desk.notes
+def _add_evidence(app: FastAPI, session: Session, described: Any) -> None:
+    notes = session.notes
 
     @app.post("/api/concepts/{id}/uploads")
     async def upload_example(id: Id, request: Request) -> Response:
         """The body is the picture's file."""
-        async with contextmanager_in_threadpool(desk.new_example(id)) as path:
+        async with contextmanager_in_threadpool(session.new_example(id)) as path:
             with path.open("wb") as file:
                 async for chunk in request.stream():
                     file.write(chunk)
-        return _json(described(notes.topic(id)))
+        return _json(described(notes.project(id)))
 
     @app.post("/api/concepts/{id}/examples")
     def crop_item(
         id: Id, key: Annotated[str, Body(embed=True)], crop: Annotated[Box | None, Body()] = None
     ) -> Response:
-        image = brgpu.Crop(desk.item(key), crop) if crop else desk.item(key)
-        with desk.new_example(id) as path:
+        image = brgpu.Crop(session.item(key), crop) if crop else session.item(key)
+        with session.new_example(id) as path:
             load_image(image, longest_side(1000)).to_pil().save(path, "PNG", compress_level=1)
-        return _json(described(notes.topic(id)))
+        return _json(described(notes.project(id)))
 
     @app.put("/api/concepts/{id}/examples/{number}")
     def change_example(
@@ -136,71 +136,73 @@ def _add_evidence(app: FastAPI, desk: Desk, described: Any) -> None:
         if crop:
             load_image(brgpu.Crop(notes.file(id, number), crop), longest_side(8))  # or say why not
         notes.change_example(
-            id, replace(_example(notes.topic(id), number), struck=struck, crop=crop)
+            id, replace(_example(notes.project(id), number), struck=struck, crop=crop)
         )
         notes.set_sense(id, None)  # the senses were clusters of the examples
-        return _json(described(notes.topic(id)))
+        return _json(described(notes.project(id)))
 
     @app.get("/api/concepts/{id}/examples/{number}")
     def describe_example(id: Id, number: Id) -> Response:
         return _json(
-            asdict(_example(notes.topic(id), number)) | {"size": image_size(notes.file(id, number))}
+            asdict(_example(notes.project(id), number))
+            | {"size": image_size(notes.file(id, number))}
         )
 
     @app.get("/api/concepts/{id}/examples/{number}/{side}")
     def show_example(id: Id, number: Id, side: Side) -> Response:
-        path, crop = notes.file(id, number), _example(notes.topic(id), number).crop
+        path = notes.file(id, number)
+        crop = _example(notes.project(id), number).crop
         return _jpeg(brgpu.Crop(path, crop) if crop and side == "thumbnail" else path, side)
 
-    def senses(topic: Topic) -> list[Any]:
-        return desk.index.senses(desk.concept(replace(topic, sense=None, marks={})), k=4)
+    def senses(project: Project) -> list[Any]:
+        return session.index.senses(session.concept(replace(project, sense=None, marks={})), k=4)
 
     @app.get("/api/concepts/{id}/senses")
     def list_senses(id: Id) -> Response:
-        return _json([[hit.key for hit in sense.hits] for sense in senses(notes.topic(id))])
+        return _json([[hit.key for hit in sense.hits] for sense in senses(notes.project(id))])
 
     @app.put("/api/concepts/{id}/sense")
     def pick_sense(id: Id, sense: Annotated[int | None, Body(embed=True)] = None) -> Response:
         if sense is not None:
-            if not 0 <= sense < len(found := senses(notes.topic(id))):
+            if not 0 <= sense < len(found := senses(notes.project(id))):
                 raise BrgpuError(f"There is no sense {sense}: the query has {len(found)}.")
             found[sense].concept.save(notes.file(id, "sense"))
         notes.set_sense(id, sense)
-        return _json(described(notes.topic(id)))
+        return _json(described(notes.project(id)))
 
 
-def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
-    notes = desk.notes
+def _add_feedback(app: FastAPI, session: Session, described: Any) -> None:
+    notes = session.notes
 
     @app.get("/api/concepts/{id}/hits")
     def hits(id: Id, view: View) -> Response:
-        topic = notes.topic(id)
-        return _json(desk.page(id, **view) | {"concept": described(topic)})
+        project = notes.project(id)
+        return _json(session.page(id, **view) | {"concept": described(project)})
 
     def after_change(id: int, view: dict[str, Any], **more: Any) -> Response:
         """The change is saved, even if it leaves nothing to rank."""
-        topic = notes.topic(id)
+        project = notes.project(id)
         try:
-            page = desk.page(id, **view)
+            page = session.page(id, **view)
         except BrgpuError as error:
             page = {"hits": [], "ms": {}, "error": str(error)}
-        return _json(page | {"concept": described(topic)} | more)
+        return _json(page | {"concept": described(project)} | more)
 
     @app.post("/api/concepts/{id}/marks")
     def mark(id: Id, marks: dict[str, Literal["right", "wrong"] | None], view: View) -> Response:
         """Saves the marks, by key, and answers as `hits` does."""
-        desk.mark(id, marks)
+        session.mark(id, marks)
         return after_change(id, view)
 
     @app.post("/api/concepts/{id}/undo")
     def undo(id: Id, view: View) -> Response:
         key = notes.undo(id)
-        return after_change(id, view, undone={key: desk.work(id).marks.get(key)} if key else {})
+        return after_change(id, view, undone={key: session.work(id).marks.get(key)} if key else {})
 
     @app.get("/api/concepts/{id}/boxes/{key}")
     def boxes_of(id: Id, key: str) -> Response:
-        current = desk.item(key, hidden=True).key
-        drawn = desk.boxes(id, desk.work(id), [current]).get(current, {})
+        current = session.item(key, hidden=True).key
+        drawn = session.boxes(id, session.work(id), [current]).get(current, {})
         return _json({"boxes": None, "scores": None} | drawn)
 
     @app.put("/api/concepts/{id}/boxes/{key}")
@@ -211,8 +213,8 @@ def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
 
         It also marks the picture: right, or with an empty list wrong. Null takes the boxes back.
         """
-        desk.draw(id, key, boxes)
-        return _json(described(notes.topic(id)))
+        session.draw(id, key, boxes)
+        return _json(described(notes.project(id)))
 
     @app.get("/api/concepts/{id}/export/{kind}")
     def export(
@@ -222,7 +224,7 @@ def _add_feedback(app: FastAPI, desk: Desk, described: Any) -> None:
         count: Annotated[int, Query(ge=1, le=100_000)] = 200,
         checked: bool = False,
     ) -> Response:
-        return download(desk, notes.topic(id), kind, count=count, checked=checked, **filters)
+        return download(session, notes.project(id), kind, count=count, checked=checked, **filters)
 
 
 def create_app(
@@ -244,19 +246,19 @@ def create_app(
     """
     app = FastAPI(title="brgpu", docs_url=None, redoc_url=None, openapi_url="/api/openapi.json")
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    desk = Desk(index, folder)
+    session = Session(index, folder)
     protect_notes(folder)
     jobs = Jobs()
     sources = [*dict.fromkeys([*web, "commons", "openverse"])]
-    notes = desk.notes
+    notes = session.notes
 
-    def described(topic: Topic) -> dict[str, Any]:
+    def described(project: Project) -> dict[str, Any]:
         return {
-            **{name: getattr(topic, name) for name in ("id", "name", "text", "sense")},
-            "examples": [vars(example) for example in topic.examples],
-            **desk.work(topic.id).counts(),
-            "detector": notes.file(topic.id, "detector").exists(),
-            "job": jobs.status(topic.id),
+            **{name: getattr(project, name) for name in ("id", "name", "text", "sense")},
+            "examples": [vars(example) for example in project.examples],
+            **session.work(project.id).counts(),
+            "detector": notes.file(project.id, "detector").exists(),
+            "job": jobs.status(project.id),
         }
 
     @app.exception_handler(BrgpuError)
@@ -271,9 +273,9 @@ def create_app(
 
     @app.get("/api/concepts")
     def list_concepts() -> Response:
-        topics = map(notes.topic, notes.topic_ids())
+        projects = map(notes.project, notes.project_ids())
         return _json(
-            [{"id": t.id, "name": t.name, "marks": len(desk.work(t.id).marks)} for t in topics]
+            [{"id": t.id, "name": t.name, "marks": len(session.work(t.id).marks)} for t in projects]
         )
 
     @app.post("/api/concepts")
@@ -286,12 +288,12 @@ def create_app(
             ) from None
         # Words that were searched for before lead back to their marks.
         if text and (known := notes.named(text)):
-            return _json(described(notes.topic(known)))
-        return _json(described(notes.topic(notes.create((text or "Pictures")[:80], text))), 201)
+            return _json(described(notes.project(known)))
+        return _json(described(notes.project(notes.create((text or "Pictures")[:80], text))), 201)
 
     @app.get("/api/concepts/{id}")
     def describe_concept(id: Id) -> Response:
-        return _json(described(notes.topic(id)))
+        return _json(described(notes.project(id)))
 
     @app.patch("/api/concepts/{id}")
     def rename_concept(id: Id, name: Annotated[Words, Body(embed=True)]) -> Response:
@@ -315,9 +317,18 @@ def create_app(
         """Training goes on to detect: in the best `count` hits or, without one, in every item."""
         if kind == "web" and source not in sources:
             raise BrgpuError(f"Unknown source; this server offers {', '.join(sources)}.")
-        order = {"topic": notes.topic(id).id, "kind": kind, "count": count, "source": source}
-        places = {"index": str(index.path), "notes": str(folder), "device": str(index.device)}
-        jobs.start(order | places | {"options": training or {}, "filters": filters})
+        order = Order(
+            kind,
+            notes.project(id).id,
+            index=str(index.path),
+            notes=str(folder),
+            device=str(index.device),
+            count=count,
+            source=source,
+            filters=filters,
+            options=training or {},
+        )
+        jobs.start(order)
         return describe_concept(id)
 
     @app.delete("/api/concepts/{id}/job")
@@ -325,9 +336,9 @@ def create_app(
         jobs.cancel(id)
         return describe_concept(id)
 
-    _add_items(app, desk, sources)
-    _add_evidence(app, desk, described)
-    _add_feedback(app, desk, described)
+    _add_items(app, session, sources)
+    _add_evidence(app, session, described)
+    _add_feedback(app, session, described)
     app.mount("/", StaticFiles(directory=_STATIC, html=True))
     public_paths = {"/", *(f"/{file.name}" for file in _STATIC.iterdir())}
     app.add_middleware(Guard, token=token, public_paths=public_paths, any_host=any_host)

@@ -9,8 +9,8 @@ from typing import Any
 from fastapi.responses import FileResponse
 from starlette.background import BackgroundTask
 
-from brgpu.app.page.desk import Desk
-from brgpu.app.page.notes import Topic
+from brgpu.app.page.notes import Project
+from brgpu.app.page.session import Session
 from brgpu.errors import BrgpuError
 
 
@@ -28,31 +28,40 @@ def _zipped(folder: Path, top: str) -> Path:
     return target
 
 
-def _write(desk: Desk, topic: Topic, kind: str, target: Path, options: dict[str, Any]) -> Path:
-    count, checked = options.pop("count"), options.pop("checked")
+def _write(
+    session: Session,
+    project: Project,
+    kind: str,
+    target: Path,
+    *,
+    count: int,
+    checked: bool,
+    **filters: Any,
+) -> Path:
+    """Write one kind of export at or beside `target`, and return its path."""
     if kind in ("coco", "voc", "yolo"):
-        data = desk.dataset(topic, proposals=not checked, copies=True)
+        data = session.dataset(project, proposals=not checked, copies=True)
         if not any(data.counts().values()):
             raise BrgpuError("There are no boxes to export yet.")
         data.export(target, kind)
     elif kind == "concept":
-        desk.concept(topic).save(target := target.with_suffix(".concept"))
+        session.concept(project).save(target := target.with_suffix(".concept"))
     elif kind == "detector":
-        if not (saved := desk.notes.file(topic.id, "detector")).exists():
+        if not (saved := session.notes.file(project.id, "detector")).exists():
             raise BrgpuError("There is no detector to export yet.")
         shutil.copyfile(saved, target := target.with_suffix(".brdet"))
     else:
         target = target if kind == "files" else target.with_suffix(f".{kind}")
-        desk.best(topic, count, **options).export(target)
+        session.best(project, count, **filters).export(target)
     return target
 
 
-def download(desk: Desk, topic: Topic, kind: str, **options: Any) -> FileResponse:
+def download(session: Session, project: Project, kind: str, **options: Any) -> FileResponse:
     """Made in a temporary folder, which goes once the file is sent."""
-    stem = "".join(c if c.isalnum() else "-" for c in topic.name)[:60].strip("-") or "brgpu"
+    stem = "".join(c if c.isalnum() else "-" for c in project.name)[:60].strip("-") or "brgpu"
     work = tempfile.TemporaryDirectory()
     try:
-        path = _write(desk, topic, kind, Path(work.name, kind), options)
+        path = _write(session, project, kind, Path(work.name, kind), **options)
         if path.is_dir():
             stem = f"{stem}-{kind}"
             path = _zipped(path, stem)

@@ -52,8 +52,12 @@ class Example:
 
 
 @dataclass
-class Topic:
-    """All that was said about one concept, but its boxes. Items go by their `Hit.key`."""
+class Project:
+    """One search on the page, with all that a person has said for it, apart from boxes.
+
+    The page and its JSON API call it a concept. A `brgpu.Concept` is learned from it on demand.
+    Items go by their `Hit.key`.
+    """
 
     id: int
     name: str
@@ -65,7 +69,7 @@ class Topic:
 
     def marked(self, verdict: str) -> list[str]:
         """The keys with this verdict."""
-        return [key for key, own in self.marks.items() if own == verdict]
+        return [key for key, mark in self.marks.items() if mark == verdict]
 
 
 class Notes:
@@ -103,11 +107,11 @@ class Notes:
         with self._db() as db:
             return db.execute(statement, values).fetchall()
 
-    def file(self, topic: int, name: object) -> Path:
+    def file(self, project: int, name: object) -> Path:
         """Where a concept keeps an example, by its id, or its "detector" or "sense"."""
-        return self.folder / "files" / f"{topic:d}-{name}"
+        return self.folder / "files" / f"{project:d}-{name}"
 
-    def topic_ids(self) -> list[int]:
+    def project_ids(self) -> list[int]:
         """The concepts' ids, the newest first."""
         return [number for (number,) in self._run("SELECT id FROM concepts ORDER BY id DESC")]
 
@@ -123,22 +127,22 @@ class Notes:
             "SELECT max(id) FROM concepts WHERE text = ? AND name = ?", text, text[:80]
         )[0][0]
 
-    def topic(self, topic: int) -> Topic:
+    def project(self, project: int) -> Project:
         """A concept as it stands."""
         with self._db() as db:
             db.execute("BEGIN")
-            if not (row := db.execute("SELECT * FROM concepts WHERE id = ?", [topic]).fetchone()):
-                raise MissingError(f"There is no concept {topic}.")
+            if not (row := db.execute("SELECT * FROM concepts WHERE id = ?", [project]).fetchone()):
+                raise MissingError(f"There is no concept {project}.")
             query = "SELECT {} FROM {} WHERE concept = ? ORDER BY id"
             marks: dict[str, str] = {}
             examples = [
                 Example(number, crop and tuple(json.loads(crop)), bool(struck))
                 for number, crop, struck in db.execute(
-                    query.format("id, crop, struck", "examples"), [topic]
+                    query.format("id, crop, struck", "examples"), [project]
                 )
             ]
             spans: dict[str, Span] = {}
-            log = db.execute(query.format("key, verdict, start, stop", "marks"), [topic])
+            log = db.execute(query.format("key, verdict, start, stop", "marks"), [project])
             for key, verdict, start, stop in log:
                 marks.pop(key, None)
                 if verdict:
@@ -146,43 +150,43 @@ class Notes:
                 if start is not None:
                     spans[key] = (start, stop)
         number, name, text, sense = row
-        return Topic(number, name, text, sense, examples, marks, spans)
+        return Project(number, name, text, sense, examples, marks, spans)
 
-    def rename(self, topic: int, name: str) -> None:
+    def rename(self, project: int, name: str) -> None:
         """The name is also the class of its boxes."""
-        self._run("UPDATE concepts SET name = ? WHERE id = ?", name, topic)
+        self._run("UPDATE concepts SET name = ? WHERE id = ?", name, project)
 
-    def set_sense(self, topic: int, sense: int | None) -> None:
+    def set_sense(self, project: int, sense: int | None) -> None:
         """Say which sense its file of that name holds."""
-        self._run("UPDATE concepts SET sense = ? WHERE id = ?", sense, topic)
+        self._run("UPDATE concepts SET sense = ? WHERE id = ?", sense, project)
 
-    def delete(self, topic: int) -> None:
+    def delete(self, project: int) -> None:
         """With all that belongs to it."""
-        self._run("DELETE FROM concepts WHERE id = ?", topic)
-        for path in self.folder.glob(f"files/{topic:d}-*"):
+        self._run("DELETE FROM concepts WHERE id = ?", project)
+        for path in self.folder.glob(f"files/{project:d}-*"):
             path.unlink()
 
-    def add_example(self, topic: int, picture: Path) -> None:
+    def add_example(self, project: int, picture: Path) -> None:
         """Move a file from this folder to its place. The senses were those of other examples."""
         with self._db() as db:
-            number = db.execute("INSERT INTO examples (concept) VALUES (?)", [topic]).lastrowid
-            db.execute("UPDATE concepts SET sense = NULL WHERE id = ?", [topic])
-            picture.replace(self.file(topic, number))
+            number = db.execute("INSERT INTO examples (concept) VALUES (?)", [project]).lastrowid
+            db.execute("UPDATE concepts SET sense = NULL WHERE id = ?", [project])
+            picture.replace(self.file(project, number))
 
-    def change_example(self, topic: int, example: Example) -> None:
+    def change_example(self, project: int, example: Example) -> None:
         """Store its crop, and whether it is struck out."""
-        crop, change = example.crop and json.dumps(example.crop), "SET crop = ?, struck = ?"
+        crop = example.crop and json.dumps(example.crop)
         self._run(
-            f"UPDATE examples {change} WHERE id = ? AND concept = ?",
+            "UPDATE examples SET crop = ?, struck = ? WHERE id = ? AND concept = ?",
             crop,
             example.struck,
             example.id,
-            topic,
+            project,
         )
 
-    def mark(self, topic: int, verdicts: dict[str, str | None], spans: dict[str, Span]) -> None:
+    def mark(self, project: int, verdicts: dict[str, str | None], spans: dict[str, Span]) -> None:
         """Add to the log of marks. None takes a mark off, and a video frame's has a span."""
-        rows = [(topic, key, verdict) for key, verdict in verdicts.items()]
+        rows = [(project, key, verdict) for key, verdict in verdicts.items()]
         entries = [
             (*row, *spans.get(key, (None, None))) for key, row in zip(verdicts, rows, strict=True)
         ]
@@ -192,24 +196,24 @@ class Notes:
             refused = "concept = ? AND key = ? AND ? = 'wrong' AND scores NOT NULL"
             db.executemany(f"DELETE FROM boxes WHERE {refused}", rows)
 
-    def undo(self, topic: int) -> str | None:
+    def undo(self, project: int) -> str | None:
         """Forget the last entry of that log, and return its key."""
         last = "id = (SELECT max(id) FROM marks WHERE concept = ?)"
-        rows = self._run(f"DELETE FROM marks WHERE {last} RETURNING key", topic)
+        rows = self._run(f"DELETE FROM marks WHERE {last} RETURNING key", project)
         return rows[0][0] if rows else None
 
-    def draw(self, topic: int, key: str, boxes: list[Box] | None) -> None:
+    def draw(self, project: int, key: str, boxes: list[Box] | None) -> None:
         """A person's word on all the objects in a picture. None takes it back."""
         if boxes is None:
-            self._run("DELETE FROM boxes WHERE concept = ? AND key = ?", topic, key)
+            self._run("DELETE FROM boxes WHERE concept = ? AND key = ?", project, key)
         else:
             self._run(
-                "REPLACE INTO boxes VALUES (?, ?, ?, NULL, NULL)", topic, key, json.dumps(boxes)
+                "REPLACE INTO boxes VALUES (?, ?, ?, NULL, NULL)", project, key, json.dumps(boxes)
             )
 
-    def propose(self, topic: int, key: str, boxes: list[Box], scores: list[float]) -> None:
+    def propose(self, project: int, key: str, boxes: list[Box], scores: list[float]) -> None:
         """A detector's boxes, best first. They replace its earlier ones, never a person's."""
-        values = topic, key, json.dumps(boxes), json.dumps(scores), max(scores, default=0)
+        values = project, key, json.dumps(boxes), json.dumps(scores), max(scores, default=0)
         with self._db() as db:
             db.execute(
                 "DELETE FROM boxes WHERE concept = ? AND key = ? AND scores NOT NULL", values[:2]
@@ -217,28 +221,28 @@ class Notes:
             if boxes:
                 db.execute("INSERT OR IGNORE INTO boxes VALUES (?, ?, ?, ?, ?)", values)
 
-    def boxes(self, topic: int, keys: list[str]) -> dict[str, dict[str, Any]]:
+    def boxes(self, project: int, keys: list[str]) -> dict[str, dict[str, Any]]:
         """By key: a picture's `boxes`, and their `scores` or, if they are a person's, None."""
         rows = self._run(
             "SELECT key, boxes, scores FROM boxes "
             "WHERE concept = ? AND key IN (SELECT value FROM json_each(?))",
-            topic,
+            project,
             json.dumps(keys),
         )
         return {key: {"boxes": json.loads(b), "scores": s and json.loads(s)} for key, b, s in rows}
 
-    def box_summaries(self, topic: int) -> list[BoxSummary]:
+    def box_summaries(self, project: int) -> list[BoxSummary]:
         """One for each picture with boxes: the likeliest proposals first, and then a person's."""
         rows = self._run(
             "SELECT key, json_array_length(boxes), scores ISNULL FROM boxes "
             "WHERE concept = ? ORDER BY best DESC, rowid",
-            topic,
+            project,
         )
         return [BoxSummary(key, count, bool(checked)) for key, count, checked in rows]
 
-    def rekey(self, topic: int, new_keys: dict[str, str]) -> None:
+    def rekey(self, project: int, new_keys: dict[str, str]) -> None:
         """Move marks and boxes to their pictures' new keys, but never over a person's boxes."""
-        rows = [(topic, old, new) for old, new in new_keys.items()]
+        rows = [(project, old, new) for old, new in new_keys.items()]
         with self._db() as db:
             db.executemany("UPDATE marks SET key = ?3 WHERE concept = ?1 AND key = ?2", rows)
             db.executemany(

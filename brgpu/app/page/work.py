@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import brgpu
-from brgpu.app.page.notes import BoxSummary, Topic
+from brgpu.app.page.notes import BoxSummary, Project
 
 
 class Keys:
@@ -47,24 +47,24 @@ class Work:
         changed: The keys whose inherited work needs a look.
     """
 
-    def __init__(self, topic: Topic, boxes: list[BoxSummary], keys: Keys) -> None:
+    def __init__(self, project: Project, boxes: list[BoxSummary], keys: Keys) -> None:
         self.earlier: defaultdict[str, set[str]] = defaultdict(set)
-        for key in (*topic.marks, *(summary.key for summary in boxes)):
+        for key in (*project.marks, *(summary.key for summary in boxes)):
             if edited := keys.edited(key):
                 self.earlier[edited].add(key)
         self.changed: set[str] = set()
         self.marks: dict[str, str] = {}
-        for key, verdict in topic.marks.items():
+        for key, verdict in project.marks.items():
             if keys.current(key) == key:
                 self.marks[key] = verdict
-            elif (edited := keys.edited(key)) and edited not in topic.marks:
+            elif (edited := keys.edited(key)) and edited not in project.marks:
                 self.marks[edited] = verdict
                 self.changed.add(edited)
         self.boxes = {
             summary.key: summary for summary in boxes if keys.current(summary.key) == summary.key
         }
         checked = {key for key, summary in self.boxes.items() if summary.checked}
-        settled = checked | set(topic.marked("wrong"))
+        settled = checked | set(project.marked("wrong"))
         for summary in boxes:
             if summary.checked and (edited := keys.edited(summary.key)) and edited not in settled:
                 self.boxes[edited] = summary
@@ -72,7 +72,7 @@ class Work:
 
     def marked(self, verdict: str) -> list[str]:
         """The keys with this verdict."""
-        return [key for key, own in self.marks.items() if own == verdict]
+        return [key for key, mark in self.marks.items() if mark == verdict]
 
     def boxed(self) -> list[str]:
         """The keys with a person's boxes."""

@@ -11,7 +11,9 @@ from brgpu.storage.bundle import Bundle
 
 #: A collection gets codes from this many items and bytes of vectors or, if its vectors are wide,
 #: from these bytes alone. Until then an exact scan takes milliseconds.
-CASCADE_ITEMS, CASCADE_BYTES, WIDE_BYTES = 20_000, 2**25, 2**30
+CASCADE_ITEMS = 20_000
+CASCADE_BYTES = 2**25
+WIDE_BYTES = 2**30
 
 _GROWTH = 3  # the quantisers are trained again when the collection has grown this many times
 _DRIFT = 0.05  # or when new misfits make up this share of it, and so slow every search

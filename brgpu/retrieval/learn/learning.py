@@ -27,17 +27,22 @@ MAX_EXAMPLES = 20_000
 #: `informative` wants this many of the best hits for each item that it picks.
 CANDIDATES = 40
 
-_STANDS_OUT, _ORDINARY = 3.75, 2.5  # in robust standard deviations above the pool's median
+# In robust standard deviations above the pool's median: the score from which an item is presumed to
+# match, and that below which it is presumed not to.
+_STANDS_OUT = 3.75
+_ORDINARY = 2.5
 _OF_BEST = 0.5  # and to stand out, an item must reach this share of what the best hits reach
 _GAIN = 0.5  # SVM margins to a standard deviation
-_COST, _UNLABELLED_COST = 1.0, 0.002
+_COST = 1.0  # the SVM's C for an example
+_UNLABELLED_COST = 0.002  # and for an item of the collection that is presumed not to match
 _FIRM = 100  # marks; fewer cost more each, so that each of a person's few is obeyed
 _PAPER_COST = 10.0
 _PRESUMED_OF_BEST = 0.7  # as _OF_BEST, for the items that are presumed to be right
 _PRESUMED_COST = 3.0  # of their mean, where the SVM takes it as its one right example
 # The furthest that wrong marks turn a guess, in standard deviations of its scores. Words are a
 # better start than a few examples, and need less correction.
-_TURN_OF_WORDS, _TURN_OF_EXAMPLES = 0.6, 1.2
+_TURN_OF_WORDS = 0.6
+_TURN_OF_EXAMPLES = 1.2
 _HALF_WRONG = 3  # with no right example, this many wrong ones among the best hits give half of it
 _HALF_RIGHT = 10  # this many right examples halve the turn, since the SVM has them to learn from
 _COPIES = 5  # of the examples' vectors, that are held at once between reading them and the result
@@ -47,9 +52,10 @@ _TINY = 1e-12
 Probe = Callable[[Tensor], tuple[Tensor, int]]
 
 
-def pool_size(dim: int, own: bool) -> int:
+def pool_size(dim: int, unlabelled: bool) -> int:
     """How many items to learn against: up to 10,000 of an outside pool, in 1.3 GB."""
-    return min(1024 if own else 10_000, 320_000_000 // dim // (4 if own else 1))
+    most = 320_000_000 // dim
+    return min(1024, most // 4) if unlabelled else min(10_000, most)
 
 
 def _check_limit(count: int) -> None:
@@ -69,7 +75,7 @@ def check_example_count(count: int, dim: int) -> None:
     """
     _check_limit(count)
     examples = 4 * _COPIES * count * dim
-    pool = 4 * 2 * pool_size(dim, own=True) * dim
+    pool = 4 * 2 * pool_size(dim, unlabelled=True) * dim
     if examples > pool and not has_room(examples + pool):
         raise BrgpuError(
             f"{count:,} examples of {dim:,} dimensions need {(examples + pool) / 1e9:.1f} GB of "
@@ -194,7 +200,8 @@ def fit(
         searched: Searches the collection where the pool is of true negatives. It is used only
             for wrong examples without a right one, which say nothing until set against its hits.
     """
-    right, wrong = len(concept.positives), len(concept.negatives)
+    right = len(concept.positives)
+    wrong = len(concept.negatives)
     has_words = len(concept.prior) > 0
     if not right and not has_words:
         raise BrgpuError(
@@ -246,10 +253,15 @@ def fit(
 
 def informative(x: Tensor, scores: Tensor, known: Tensor, k: int) -> Tensor:
     """Rows of (n, D) candidates near the boundary, unlike each other and what is `known`."""
-    x, known = (F.normalize(v - x.mean(0), dim=1) for v in (x, known))
-    cost, chosen = scores.abs(), []
+    mean = x.mean(0)
+    x = F.normalize(x - mean, dim=1)
+    known = F.normalize(known - mean, dim=1)
+    cost = scores.abs()
+    chosen = []
     alike = F.pad(x @ known.T, (0, 1)).amax(1)
     for _ in range(min(k, len(x))):
-        chosen.append(row := int((cost + alike).argmin()))
-        cost[row], alike = torch.inf, torch.maximum(alike, x @ x[row])
+        row = int((cost + alike).argmin())
+        chosen.append(row)
+        cost[row] = torch.inf
+        alike = torch.maximum(alike, x @ x[row])
     return torch.tensor(chosen, dtype=torch.long)

@@ -40,6 +40,13 @@ def top(rows: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return rows[best[:k]], scores[:k]
 
 
+def _not_among(rows: Tensor, known: Tensor) -> Tensor:
+    """The new rows of a deeper scan, which may order near-ties differently."""
+    if torch.equal(rows[: len(known)], known):
+        return rows[len(known) :]
+    return rows[~torch.isin(rows, known)]
+
+
 def narrow(
     ordered: Ordered,
     score: Callable[[Tensor], Tensor],
@@ -48,21 +55,30 @@ def narrow(
     everything: Callable[[], Tensor],
     total: int,
 ) -> tuple[Tensor, Tensor]:
-    """Rows and their `score`s that very likely include the best k of `everything`, `total` rows."""
-    count, rows, scores = first, None, None
+    """A shortlist of rows that very likely holds the best k by `score`, and their scores.
+
+    Args:
+        ordered: The stage before.
+        first: The length of the first shortlist, which doubles for as long as its second half
+            holds many of the best k.
+        everything, total: All rows and their number, for when a shortlist would save little.
+    """
+    count = first
+    scored: tuple[Tensor, Tensor] | None = None
     while count <= total // 3:
-        fresh = ordered(count)
-        if rows is None or scores is None:
-            rows, scores = fresh, score(fresh)
-        else:  # a deeper scan may order near-ties differently
-            same = torch.equal(fresh[: len(rows)], rows)
-            fresh = fresh[len(rows) :] if same else fresh[~torch.isin(fresh, rows)]
-            rows, scores = torch.cat([rows, fresh]), torch.cat([scores, score(fresh)])
-        if (
-            len(rows) >= k
-            and (scores.topk(k, sorted=False).indices >= len(rows) // 2).sum() <= _LATE * k
-        ):
-            return rows, scores
+        rows = ordered(count)
+        if scored is None:
+            scores = score(rows)
+        else:
+            known_rows, known_scores = scored
+            new = _not_among(rows, known_rows)
+            rows = torch.cat([known_rows, new])
+            scores = torch.cat([known_scores, score(new)])
+        if len(rows) >= k:
+            in_second_half = scores.topk(k, sorted=False).indices >= len(rows) // 2
+            if in_second_half.sum() <= _LATE * k:
+                return rows, scores
+        scored = rows, scores
         count *= 2
     rows = everything()
     return rows, score(rows)
@@ -160,8 +176,9 @@ class Cascade:
             total = len(among)
         scores = score(rows)
         if total:
-            found = self._shortlist(weights, max(k, watched), among, total)
-            rows, scores = torch.cat([found[0], rows]), torch.cat([found[1], scores])
+            shortlist, shortlist_scores = self._shortlist(weights, max(k, watched), among, total)
+            rows = torch.cat([shortlist, rows])
+            scores = torch.cat([shortlist_scores, scores])
         return top(rows, scores, k)
 
     def _shortlist(
@@ -170,7 +187,8 @@ class Cascade:
         def everything() -> Tensor:
             return self._well_coded() if among is None else among
 
-        exact, coarse = partial(self.store.vectors.score, weights), self._coarse(weights, among)
+        exact = partial(self.store.vectors.score, weights)
+        coarse = self._coarse(weights, among)
         first = 1 << (10 * k).bit_length()
         if self._quantisers.fine is None:
             return narrow(coarse, exact, k, first, everything, total)

@@ -50,9 +50,11 @@ class FastScan:
         faiss.copy_array_to_vector(
             np.tile(np.eye(16, dtype=np.float32).ravel(), parts), plain.pq.centroids
         )
-        plain.is_trained, plain.ntotal = True, len(codes)
+        plain.is_trained = True
+        plain.ntotal = len(codes)
         plain.codes.resize(len(codes) * COARSE_BYTES)
-        rows, first = faiss.rev_swig_ptr(plain.codes.data(), plain.codes.size()), 0
+        rows = faiss.rev_swig_ptr(plain.codes.data(), plain.codes.size())
+        first = 0
         for block in codes.blocks():
             rows[first : first + block.numel()] = block.numpy().ravel()
             first += block.numel()
@@ -72,7 +74,8 @@ class InvertedLists:
     """
 
     def __init__(self, faiss: Any, codes: Column, device: torch.device) -> None:
-        self._rows, dim = len(codes), 32 * COARSE_BYTES
+        self._rows = len(codes)
+        dim = 32 * COARSE_BYTES
         self._lists = lists = max(
             min(math.ceil(len(codes) / _GPU_K), 512), math.ceil(len(codes) / 2**15)
         )
@@ -81,31 +84,37 @@ class InvertedLists:
         index = faiss.IndexIVFPQ(
             self._centres, dim, lists, COARSE_BYTES, 8, faiss.METRIC_INNER_PRODUCT
         )
-        unit, byte = np.eye(16, dtype=np.float32), np.arange(256)
+        unit = np.eye(16, dtype=np.float32)
+        byte = np.arange(256)
         centroids = np.hstack([unit[byte % 16], unit[byte // 16]])
         faiss.copy_array_to_vector(np.tile(centroids.ravel(), COARSE_BYTES), index.pq.centroids)
         first = 0
         for block in codes.blocks(2048 * lists):
             for i in range(min(lists, len(block))):
-                ids, own = (
-                    np.arange(first + i, first + len(block), lists),
-                    block[i::lists].contiguous().numpy(),
+                ids = np.arange(first + i, first + len(block), lists)
+                members = block[i::lists].contiguous().numpy()
+                index.invlists.add_entries(
+                    i, len(ids), faiss.swig_ptr(ids), faiss.swig_ptr(members)
                 )
-                index.invlists.add_entries(i, len(ids), faiss.swig_ptr(ids), faiss.swig_ptr(own))
             first += len(block)
-        index.is_trained, index.ntotal, index.nprobe = True, len(codes), 1
+        index.is_trained = True
+        index.ntotal = len(codes)
+        index.nprobe = 1
         if device.type == "cuda":
-            self._resources, options = faiss.StandardGpuResources(), faiss.GpuClonerOptions()
+            self._resources = faiss.StandardGpuResources()
+            options = faiss.GpuClonerOptions()
             self._resources.setTempMemory(2**28)
             options.useFloat16 = True
             index = faiss.index_cpu_to_gpu(self._resources, device.index, index, options)
-        self._index, self._lock = index, threading.Lock()
+        self._index = index
+        self._lock = threading.Lock()
 
     def best(self, tables: Tensor, count: int) -> Tensor | None:
         each = min(2 * count // self._lists + 64, math.ceil(self._rows / self._lists))
         if each > _GPU_K:
             return None
-        queries, lists = np.repeat(_query(tables), self._lists, 0), np.arange(self._lists)[:, None]
+        queries = np.repeat(_query(tables), self._lists, 0)
+        lists = np.arange(self._lists)[:, None]
         with self._lock:  # a GPU index is not for several threads
             scores, rows = self._index.search_preassigned(
                 queries, each, lists, np.zeros(lists.shape, np.float32)

@@ -15,7 +15,8 @@ from brgpu.storage.bundle import Bundle
 
 COARSE_BYTES = 96  # the most that faiss's GPU index takes
 
-_PARTS, _WIDTH = 2 * COARSE_BYTES, 8  # sub-quantisers of 4 bits, on up to 8 components each
+_PARTS = 2 * COARSE_BYTES  # sub-quantisers, of 4 bits each
+_WIDTH = 8  # the most principal components that one of them codes
 _WIDE = 4096  # dimensions; above this, a shortlist is re-ranked on PQ codes first
 
 
@@ -66,7 +67,8 @@ class Quantisers:
     @classmethod
     def fit(cls, store: Store, device: torch.device) -> "Quantisers":
         """Train on two random samples: variances on the axes' own sample would be overstated."""
-        dim, generator = store.vectors.dim, torch.Generator().manual_seed(0)
+        dim = store.vectors.dim
+        generator = torch.Generator().manual_seed(0)
         size = 16_384 if dim <= _WIDE else min(4096, 2**29 // dim)
 
         def sample() -> Tensor:
@@ -76,7 +78,8 @@ class Quantisers:
                 [store.vectors.read(part).to(kind) for part in rows.split(block_rows(dim))]
             )
 
-        pca, x = PCA.fit(sample(), min(1024, 2**26 // dim)), sample()
+        pca = PCA.fit(sample(), min(1024, 2**26 // dim))
+        x = sample()
         z = torch.cat([pca.encode(part) for part in x.split(block_rows(dim))])
         slots = _slots(z.var(0, correction=0))
         fine = ProductQuantiser.fit(x, paper_width(dim)).centroids if dim > _WIDE else None

@@ -113,14 +113,15 @@ class Runs:
                     listed.update(ids)
         if not shots:
             return
-        snapshot, weights = self._snapshot, self._weights
+        snapshot = self._snapshot
+        weights = self._weights
         rows = snapshot.items.rows([frame.id for frames in shots for frame in frames])
         scores = snapshot.store.vectors.score(weights, rows.to(weights.device)).cpu()
         length = torch.linalg.vector_norm(snapshot.vectors([shots[0][0].id]))
         least_drop = _OF_CHANCE * float(weights.norm() * length) / len(weights) ** 0.5
         median = snapshot.median_score(weights)
-        for frames, own in zip(shots, scores.split([*map(len, shots)]), strict=True):
-            shot = Shot(frames, own.tolist(), median, least_drop)
+        for frames, shot_scores in zip(shots, scores.split([*map(len, shots)]), strict=True):
+            shot = Shot(frames, shot_scores.tolist(), median, least_drop)
             self._shots |= {frame.id: shot for frame in frames}
 
     def best_frames(self, hits: Sequence[Hit]) -> list[Hit]:

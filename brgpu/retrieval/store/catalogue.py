@@ -75,8 +75,8 @@ class Catalogue:
 
     def check(self) -> None:
         """Read every page, and raise if one is damaged."""
-        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise sqlite3.DatabaseError(" ".join(verdict.split()))
+        if (finding := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(" ".join(finding.split()))
 
     def _numbers(self, query: str, *values: object) -> Tensor:
         """All that a query gives, as (n,) int64."""

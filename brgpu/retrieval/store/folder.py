@@ -51,7 +51,8 @@ class Store:
     """
 
     def __init__(self, folder: Path, source: Catalogue) -> None:
-        self.folder, self.meta = folder, source.meta()
+        self.folder = folder
+        self.meta = source.meta()
         if not all(isinstance(self.meta.get(key), kind) for key, kind in _SETTINGS.items()):
             raise BrgpuError(f"The index {folder} is damaged: {catalogue.NAME} lacks its settings.")
         self.open(source)
@@ -61,7 +62,8 @@ class Store:
         self.generation = int(self.meta.get("generation", 0))
         self.ids = Ids(source.pruned())
         self.columns: dict[str, Column] = {}
-        kind, dim = Bits if self.meta["binary"] else Vectors, self.meta["dim"]
+        kind = Bits if self.meta["binary"] else Vectors
+        dim = self.meta["dim"]
         self.vectors = kind(self._column("vectors", kind.width(dim), source), dim)
         self.colours = self._column("colours", len(COLOURS), source)
         self.open_codes(source)

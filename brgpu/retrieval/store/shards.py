@@ -29,7 +29,10 @@ class Column:
     """One kind of row, such as vectors or codes, in the shards `<name>-<number>.bin`."""
 
     def __init__(self, folder: Path, name: str, width: int, extents: list[Extent]) -> None:
-        self.folder, self.name, self.width, self.extents = folder, name, width, extents
+        self.folder = folder
+        self.name = name
+        self.width = width
+        self.extents = extents
         self._shards: list[Tensor] = []
         self._parts: list[Tensor] = []  # where searches read, if not in the shards
         self._unsynced: set[Path] = set()
@@ -49,7 +52,8 @@ class Column:
     def map(self) -> list[Tensor]:
         """The shards as (rows, width) uint8 tensors. They are mapped, not read."""
         for number in range(len(self._shards), len(self.extents)):
-            path, size = self.path(number), self.extents[number].rows * self.width
+            path = self.path(number)
+            size = self.extents[number].rows * self.width
             if not path.is_file() or path.stat().st_size < size:
                 raise self.damage(number, "is cut short" if path.is_file() else "is missing")
             mapped = np.memmap(path, np.uint8, "c", shape=(size // self.width, self.width))
@@ -59,7 +63,7 @@ class Column:
     def spread(self, devices: Sequence[torch.device]) -> None:
         """Give each device an equal share of the rows, where that takes at most half its memory."""
         share = len(self) * self.width // len(devices)
-        places = [own if 2 * share <= spare_bytes(own) else "cpu" for own in devices]
+        places = [device if 2 * share <= spare_bytes(device) else "cpu" for device in devices]
         self._parts = [
             part.to(place)
             for shard in self.map()
@@ -100,7 +104,7 @@ class Column:
             function(shard, (part - first).to(shard.device), first)
             for shard, part, first in zip(shards, parts, starts, strict=True)
         ]
-        results = torch.cat([own.to(rows.device) for own in launched])
+        results = torch.cat([result.to(rows.device) for result in launched])
         return torch.empty_like(results).index_copy_(0, order, results)
 
     def read(self, rows: Tensor) -> Tensor:
@@ -113,7 +117,8 @@ class Column:
         while len(rows):
             if not self.extents or self.extents[-1].rows >= capacity:
                 self.extents.append(Extent(0, 0))
-            extent, path = self.extents[-1], self.path(len(self.extents) - 1)
+            extent = self.extents[-1]
+            path = self.path(len(self.extents) - 1)
             part, rows = rows.tensor_split([capacity - extent.rows])
             data = part.cpu().contiguous().numpy().data
             if path.is_symlink():  # writing would change the file that it points to
@@ -121,7 +126,8 @@ class Column:
             with path.open("ab") as file:
                 file.truncate(extent.rows * self.width)
                 file.write(data)
-            extent.rows, extent.crc = extent.rows + len(part), zlib.crc32(data, extent.crc)
+            extent.rows += len(part)
+            extent.crc = zlib.crc32(data, extent.crc)
             self._unsynced.add(path)
             del self._shards[len(self.extents) - 1 :]
 

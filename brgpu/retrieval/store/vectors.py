@@ -16,7 +16,8 @@ class Vectors:
     """(N, dim) vectors in a column. Every row that is read is checked for damage."""
 
     def __init__(self, column: Column, dim: int) -> None:
-        self.column, self.dim = column, dim
+        self.column = column
+        self.dim = dim
 
     @staticmethod
     def width(dim: int) -> int:

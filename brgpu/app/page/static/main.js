@@ -7,7 +7,7 @@ import { Viewer } from "./viewer.js";
 let concept = null, polling;
 let touched = false; // since a job began: if so, its results wait to be asked for
 const current = () => Number(location.hash.slice(1)) || null;
-const own = (step = "") => `concepts/${current()}${step}`;
+const ofConcept = (step = "") => `concepts/${current()}${step}`;
 const grid = new Grid({ onConcept: show, onOpen: (hit) => viewer.showHit(hit) });
 const viewer = new Viewer({ grid, onConcept: show, onExample: cropExample, onClose: () => (touched = true) });
 const index = await api("GET", "index");
@@ -27,7 +27,7 @@ function showExamples() {
   if ($("examples").shown === shown) return;
   $("examples").shown = shown;
   $("examples").replaceChildren(...concept.examples.map((example) => {
-    const picture = make("img", { src: mediaUrl(own(`/examples/${example.id}/thumbnail`), { crop: example.crop }), alt: "Crop this example" });
+    const picture = make("img", { src: mediaUrl(ofConcept(`/examples/${example.id}/thumbnail`), { crop: example.crop }), alt: "Crop this example" });
     const strike = async () => {
       await change("PUT", `/examples/${example.id}`, { crop: example.crop, struck: !example.struck });
       await rank();
@@ -95,7 +95,7 @@ async function startJob(order) {
 
 async function poll() {
   polling = setTimeout(poll, 5000); // if the server does not answer
-  show(await api("GET", own(), undefined, { quiet: true }));
+  show(await api("GET", ofConcept(), undefined, { quiet: true }));
 }
 
 async function listConcepts() {
@@ -133,7 +133,7 @@ async function arrive() {
     return listConcepts();
   }
   try {
-    show(await api("GET", own()));
+    show(await api("GET", ofConcept()));
   } catch (error) {
     history.replaceState(null, "", "#");
     await arrive();
@@ -165,7 +165,7 @@ async function cropExample({ key, example, crop = null }) {
 }
 
 async function showSenses() {
-  const senses = await api("GET", own("/senses"));
+  const senses = await api("GET", ofConcept("/senses"));
   const button = (sense, ...content) => {
     const onclick = async ({ currentTarget }) => {
       for (const other of $("senses").children) other.ariaPressed = other === currentTarget;
@@ -182,7 +182,7 @@ async function showSenses() {
 
 async function download() {
   const choice = new FormData($("export")), query = new URLSearchParams([...choice, ...new FormData($("filters"))]);
-  const response = await request("GET", own(`/export/${choice.get("kind")}?${query}`));
+  const response = await request("GET", ofConcept(`/export/${choice.get("kind")}?${query}`));
   const name = decodeURIComponent(response.headers.get("Content-Disposition").match(/filename(?:\*=utf-8''|=")([^"]+)/)[1]);
   const href = URL.createObjectURL(await response.blob());
   make("a", { href, download: name }).click();

@@ -24,7 +24,8 @@ from brgpu.progress import progress
 from brgpu.retrieval.learn.web.http import Busy, Denied, Refused, download, new_client
 from brgpu.retrieval.learn.web.sources import WebSource
 
-ASKED, KEPT = 300, 200
+ASKED = 300  # links asked of a source
+KEPT = 200  # pictures learned from: the first to arrive
 
 #: Seconds of silence from a host before a download is dropped. After two in a row, its host is.
 PATIENCE = 4.0
@@ -100,7 +101,9 @@ class _Downloads:
 
 def web_photos(source: WebSource, text: str, fit: Fit) -> Iterator[Photo]:
     """The first `KEPT` pictures to arrive. Only `text` leaves the machine."""
-    links, downloads, count = source.links(text, ASKED), _Downloads(source, fit), 0
+    links = source.links(text, ASKED)
+    downloads = _Downloads(source, fit)
+    count = 0
     with closing(downloads.photos(links)) as photos:
         for photo in progress(islice(photos, KEPT), "Fetching examples", min(KEPT, len(links))):
             count += 1
@@ -120,5 +123,9 @@ def web_vectors(source: WebSource, text: str, encoder: Encoder) -> Tensor:
     """(n, D): those pictures' vectors."""
     batches = chunks(web_photos(source, text, encoder.fit_size), 8)
     return torch.stack(
-        [v for own in batches for v in extract_all(encoder.encode, own, encoder.device)]
+        [
+            vector
+            for batch in batches
+            for vector in extract_all(encoder.encode, batch, encoder.device)
+        ]
     )

@@ -185,7 +185,8 @@ def patient(
 
 def read_body(reply: httpx.Response, stop: Event | None = None) -> bytes:
     """The body, cut off at the limits."""
-    deadline, body = time.monotonic() + MAX_SECONDS, bytearray()
+    deadline = time.monotonic() + MAX_SECONDS
+    body = bytearray()
     for chunk in reply.iter_bytes():
         body += chunk
         if len(body) > MAX_BYTES:

@@ -121,7 +121,9 @@ class WebSource(ABC):
 class Commons(WebSource):
     """Wikimedia Commons. No key is needed, but its User-Agent policy asks for `$BRGPU_CONTACT`."""
 
-    name, default_base, per_host = "Wikimedia Commons", "https://commons.wikimedia.org", 2
+    name = "Wikimedia Commons"
+    default_base = "https://commons.wikimedia.org"
+    per_host = 2
 
     def advice(self) -> str:
         """Return a reminder of the contact, by which Wikimedia admits and limits its clients."""
@@ -155,7 +157,9 @@ class Commons(WebSource):
 class Openverse(WebSource):
     """Openverse. With `photos`, only what is catalogued as a photograph, which hides many."""
 
-    name, default_base, key_variable = "Openverse", "https://api.openverse.org", "OPENVERSE_TOKEN"
+    name = "Openverse"
+    default_base = "https://api.openverse.org"
+    key_variable = "OPENVERSE_TOKEN"
 
     def __init__(
         self, base: str | None = None, key: str | None = None, *, photos: bool = False
@@ -222,7 +226,9 @@ class SearXNG(WebSource):
 class Brave(WebSource):
     """Brave's image search, which is paid for by the request."""
 
-    name, default_base, key_variable = "Brave", "https://api.search.brave.com", "BRAVE_API_KEY"
+    name = "Brave"
+    default_base = "https://api.search.brave.com"
+    key_variable = "BRAVE_API_KEY"
 
     def _pages(self, client: httpx.Client, text: str) -> Iterator[list[str | None]]:
         if not self._key:

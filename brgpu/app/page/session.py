@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 import brgpu
-from brgpu.app.page.notes import Box, Notes, Span, Topic
+from brgpu.app.page.notes import Box, Notes, Project, Span
 from brgpu.app.page.work import Keys, Work
 from brgpu.datasets.entry import Entry
 from brgpu.errors import MissingError
@@ -51,7 +51,7 @@ class _Query(NamedTuple):
         commit: The index's.
     """
 
-    topic: int
+    project: int
     text: str | None
     sense: int | None
     examples: tuple[tuple[int, Box | None], ...]
@@ -64,7 +64,7 @@ class _Mark(NamedTuple):
     span: Span | None
 
 
-class Desk:
+class Session:
     """An index, and the notes on it."""
 
     def __init__(self, index: brgpu.Index, folder: Path) -> None:
@@ -84,33 +84,33 @@ class Desk:
             raise MissingError("There is no such item.")
         return found[0]
 
-    def _read(self, number: int) -> tuple[Topic, Work]:
+    def _read(self, number: int) -> tuple[Project, Work]:
         """A concept and its work, once they are under the keys that the index now has."""
-        topic = self.notes.topic(number)
+        project = self.notes.project(number)
         boxes = self.notes.box_summaries(number)
-        noted = {*topic.marks, *(summary.key for summary in boxes)}
+        noted = {*project.marks, *(summary.key for summary in boxes)}
         keys = self._keys(self._commit)
         keys.look_up(noted)
         if renamed := {key: new for key in noted if (new := keys.current(key)) and new != key}:
             self.notes.rekey(number, renamed)
-            topic = self.notes.topic(number)
+            project = self.notes.project(number)
             boxes = self.notes.box_summaries(number)
-            keys.look_up([*topic.marks, *(summary.key for summary in boxes)])
-        return topic, Work(topic, boxes, keys)
+            keys.look_up([*project.marks, *(summary.key for summary in boxes)])
+        return project, Work(project, boxes, keys)
 
-    def work(self, topic: int) -> Work:
+    def work(self, project: int) -> Work:
         """A concept's marks and boxes, on today's pictures."""
-        return self._read(topic)[1]
+        return self._read(project)[1]
 
     @contextmanager
-    def new_example(self, topic: int) -> Iterator[Path]:
+    def new_example(self, project: int) -> Iterator[Path]:
         """Give a path to write a picture to, and keep it if it can be read."""
-        path = self.notes.file(topic, f"{secrets.token_hex(8)}.part")
+        path = self.notes.file(project, f"{secrets.token_hex(8)}.part")
         try:
             yield path
             self.index.vectors(path)
             sync(path)
-            self.notes.add_example(topic, path)
+            self.notes.add_example(project, path)
         except brgpu.errors.ImageError as error:
             raise brgpu.BrgpuError(f"That picture cannot be used: {error.reason}.") from error
         finally:
@@ -118,8 +118,8 @@ class Desk:
 
     def _learn(self, query: _Query) -> brgpu.Concept:
         if query.sense is not None:
-            return brgpu.Concept.load(self.notes.file(query.topic, "sense"))
-        files = ((self.notes.file(query.topic, number), crop) for number, crop in query.examples)
+            return brgpu.Concept.load(self.notes.file(query.project, "sense"))
+        files = ((self.notes.file(query.project, number), crop) for number, crop in query.examples)
         images = [brgpu.Crop(path, crop) if crop else path for path, crop in files]
         words = query.text if self.index.reads_text else None
         if not (images or words):
@@ -145,61 +145,61 @@ class Desk:
             return self._learned(query)
         return self.index.refine(self._learned(query), hits["right"], hits["wrong"])
 
-    def concept(self, topic: Topic) -> brgpu.Concept:
+    def concept(self, project: Project) -> brgpu.Concept:
         """Learned from its words, examples, sense and marks."""
-        sense_file = self.notes.file(topic.id, "sense")
+        sense_file = self.notes.file(project.id, "sense")
         query = _Query(
-            topic.id,
-            topic.text,
-            None if topic.sense is None else sense_file.stat().st_mtime_ns,
-            tuple((e.id, e.crop) for e in topic.examples if not e.struck),
+            project.id,
+            project.text,
+            None if project.sense is None else sense_file.stat().st_mtime_ns,
+            tuple((e.id, e.crop) for e in project.examples if not e.struck),
             self._commit,
         )
         keys = self._keys(query.commit)
-        keys.look_up(topic.marks)
+        keys.look_up(project.marks)
         marks = tuple(
-            _Mark(key, verdict, topic.spans.get(key))
-            for key, verdict in topic.marks.items()
-            if keys.edited(key) not in topic.marks  # a mark made after an edit overrules this one
+            _Mark(key, verdict, project.spans.get(key))
+            for key, verdict in project.marks.items()
+            if keys.edited(key) not in project.marks  # a mark made after an edit overrules this one
         )
         return self._refined(query, marks)
 
-    def best(self, topic: Topic, count: int, **filters: Any) -> brgpu.Hits:
+    def best(self, project: Project, count: int, **filters: Any) -> brgpu.Hits:
         """The best hits. Those marked wrong are not among them."""
-        return self.index.search(self.concept(topic), count, **filters)
+        return self.index.search(self.concept(project), count, **filters)
 
     def mark(self, number: int, verdicts: Mapping[str, str | None]) -> None:
         """Save marks, by key. That of a video hit covers its span, as the page has shown it."""
-        topic, work = self._read(number)
+        project, work = self._read(number)
         entries: dict[str, str | None] = {}
         spans = {}
         for key, verdict in verdicts.items():
             hit = self.item(key, hidden=True)
             if verdict is None:  # or an inherited mark would come back
-                entries |= {old: None for old in work.earlier[hit.key] if old in topic.marks}
-            elif span := self._span(topic, hit):
+                entries |= {old: None for old in work.earlier[hit.key] if old in project.marks}
+            elif span := self._span(project, hit):
                 spans[hit.key] = span
             entries[hit.key] = verdict
         self.notes.mark(number, entries, spans)
 
-    def _span(self, topic: Topic, hit: brgpu.Hit) -> Span | None:
+    def _span(self, project: Project, hit: brgpu.Hit) -> Span | None:
         if hit.time is not None:
             with suppress(brgpu.BrgpuError):  # there may be nothing to search with yet
-                return next((shown.span for shown in self.best(topic, 1, within=hit)), None)
+                return next((shown.span for shown in self.best(project, 1, within=hit)), None)
         return None
 
     def draw(self, number: int, key: str, boxes: list[Box] | None) -> None:
         """Save all the objects in a picture, and mark it to match. None takes the boxes back."""
-        topic, work = self._read(number)
+        project, work = self._read(number)
         hit = self.item(key)
         if boxes is None:
-            for own in (hit.key, *work.earlier[hit.key]):
-                self.notes.draw(number, own, None)
+            for noted in (hit.key, *work.earlier[hit.key]):
+                self.notes.draw(number, noted, None)
             return
         clipped = brgpu.Dataset([hit], [boxes], [["box"] * len(boxes)]).boxes[0].tolist()
         self.notes.draw(number, hit.key, clipped)
         verdict = "right" if clipped else "wrong"
-        if topic.marks.get(hit.key) != verdict:
+        if project.marks.get(hit.key) != verdict:
             self.mark(number, {hit.key: verdict})
 
     def boxes(self, number: int, work: Work, keys: list[str]) -> dict[str, dict[str, Any]]:
@@ -210,11 +210,11 @@ class Desk:
 
     def page(self, number: int, view: str, rows: slice, **filters: Any) -> dict[str, Any]:
         """Some rows of a view, and the milliseconds that each stage took."""
-        topic, work = self._read(number)
+        project, work = self._read(number)
         milliseconds = {}
         if view in ("best", "suggested"):
             start = time.perf_counter()
-            concept = self.concept(topic)
+            concept = self.concept(project)
             learned = time.perf_counter()
             if view == "best":
                 hits = self.index.search(concept, rows.stop, **filters)[rows]
@@ -238,10 +238,10 @@ class Desk:
         ]
         return {"hits": records, "ms": milliseconds}
 
-    def dataset(self, topic: Topic, *, proposals: bool, copies: bool = False) -> brgpu.Dataset:
+    def dataset(self, project: Project, *, proposals: bool, copies: bool = False) -> brgpu.Dataset:
         """The pictures with boxes, and as empty ones those marked wrong; none that needs a look."""
-        work = self.work(topic.id)
-        drawn = self.boxes(topic.id, work, [*work.boxes] if proposals else work.boxed())
+        work = self.work(project.id)
+        drawn = self.boxes(project.id, work, [*work.boxes] if proposals else work.boxed())
         drawn |= {key: {"boxes": [], "scores": None} for key in work.marked("wrong")}
         entries = []
         for hit in self.index.find(
@@ -258,6 +258,6 @@ class Desk:
                         f"You drew boxes on {error}. Put the file back, or run brgpu index again."
                     ) from error
                 continue
-            names = [topic.name] * len(boxes)
+            names = [project.name] * len(boxes)
             entries.append(Entry(image, size, boxes, names, [False] * len(boxes), scores=scores))
-        return brgpu.Dataset.from_entries(entries, [topic.name])
+        return brgpu.Dataset.from_entries(entries, [project.name])
