@@ -4,7 +4,7 @@ import os
 
 
 class BrgpuError(ValueError):
-    """Something that the user gave cannot be used."""
+    """Something that was given to brgpu cannot be used. The message is one line that says why."""
 
 
 class MissingError(BrgpuError, FileNotFoundError):
@@ -12,13 +12,18 @@ class MissingError(BrgpuError, FileNotFoundError):
 
 
 class ImageError(BrgpuError):
-    """An image cannot be read."""
+    """An image or a video cannot be read.
+
+    Attributes:
+        path, reason: The file, and why not.
+        passing: Whether the drive failed, so that the file itself may be sound.
+    """
 
     def __init__(self, path: str, reason: str, passing: bool = False) -> None:
         super().__init__(path, reason, passing)
         self.path = path
         self.reason = reason
-        self.passing = passing  #: whether the drive failed, and the file may be sound
+        self.passing = passing
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason}"

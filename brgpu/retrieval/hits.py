@@ -4,11 +4,14 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsIndex, overload
+from typing import Any, NamedTuple, overload
 
+import torch
 from PIL.Image import Image
+from torch import Tensor
 
 from brgpu.errors import BrgpuError
+from brgpu.indexing import Rows, is_single_row, select_rows
 from brgpu.pictures.save import save_picture
 from brgpu.pictures.sheet import contact_sheet
 from brgpu.retrieval import export
@@ -43,6 +46,8 @@ class Hit:
         inliers: After `Index.find_instance`, the number of matches that fit one homography.
         key: Names what it shows, for `Index.find`. Copies share it, in every index, and editing a
             file's tags, rating or dates leaves it as it is.
+        origin: Where its index recorded its file, by which it follows a rename.
+        is_run: Whether `span` is a run of matching frames, which a mark on it then covers.
     """
 
     id: int
@@ -53,7 +58,7 @@ class Hit:
     inliers: int | None = None
     key: str = field(default="", repr=False)
     origin: Origin | None = field(default=None, repr=False, compare=False)
-    is_run: bool = field(default=False, repr=False, compare=False)  #: whether `span` is a run
+    is_run: bool = field(default=False, repr=False, compare=False)
 
     def __fspath__(self) -> str:
         if self.path is None:
@@ -67,42 +72,71 @@ class Hit:
 
     @property
     def caption(self) -> str:
-        """Its score, time and file name."""
+        """Its score, time and file name, as a contact sheet shows them."""
         when = "" if self.time is None else f" {int(self.time // 60)}:{self.time % 60:04.1f}"
         name = f"item {self.id}" if self.path is None else os.path.basename(self.path)
         return f"{self.score:.2f}{when}  {name}"
 
 
 class Hits(list[Hit]):
-    """A list of hits, best first. In a notebook it shows as a grid of pictures."""
+    """A list of hits, best first. In a notebook it shows as a grid of pictures.
 
+    A number gives one `Hit`. A slice, several numbers or a boolean mask give `Hits`, as does `+`.
+
+    >>> hits = Hits([Hit(7, "a.jpg", 0.9), Hit(2, "b.jpg", 0.5), Hit(4, "c.jpg", -0.25)])
+    >>> hits[hits.scores > 0].ids
+    tensor([7, 2])
+    >>> hits[[2, 0]] == hits[2:] + hits[:1]
+    True
+    """
+
+    @overload  # type: ignore[override]
+    def __getitem__(self, key: int) -> Hit: ...
     @overload
-    def __getitem__(self, key: SupportsIndex) -> Hit: ...
-    @overload
-    def __getitem__(self, key: slice) -> "Hits": ...
-    def __getitem__(self, key: Any) -> Any:
-        found = super().__getitem__(key)
-        return Hits(found) if isinstance(key, slice) else found
+    def __getitem__(self, key: Rows) -> "Hits": ...
+    def __getitem__(self, key: int | Rows) -> "Hit | Hits":
+        hit_in = super().__getitem__
+        chosen = [hit_in(row) for row in select_rows(key, len(self))]
+        return chosen[0] if is_single_row(key) else Hits(chosen)
+
+    def __add__(self, more: list[Hit]) -> "Hits":  # type: ignore[override]
+        return Hits([*self, *more])
+
+    @property
+    def ids(self) -> Tensor:
+        """(n,) int64, on the CPU."""
+        return torch.tensor([hit.id for hit in self], dtype=torch.long)
+
+    @property
+    def scores(self) -> Tensor:
+        """(n,) float64, on the CPU."""
+        return torch.tensor([hit.score for hit in self], dtype=torch.float64)
 
     def records(self) -> list[dict[str, Any]]:
-        """The hits as JSON-ready rows."""
-        return [
-            {"path": h.path, "score": h.score, "time": h.time, "id": h.id}
-            | dict(zip(("start", "end"), h.span or (None, None), strict=True))
-            | ({} if h.inliers is None else {"inliers": h.inliers})
-            for h in self
-        ]
+        """The hits as rows for JSON or pandas.
+
+        Returns:
+            For each hit its `path`, `score`, `time` and `id`, the `start` and `end` of its span,
+            and any `inliers`. Times are in seconds, and None for a photo.
+        """
+        return [_record(hit) for hit in self]
 
     def sheet(self) -> Image:
-        """A contact sheet, as a PIL image."""
-        return contact_sheet(
-            [hit if hit.path else None for hit in self], [hit.caption for hit in self]
-        )
+        """Draw a contact sheet.
+
+        Returns:
+            A PIL image with a captioned thumbnail of each hit, row by row.
+        """
+        images = [hit if hit.path else None for hit in self]
+        return contact_sheet(images, [hit.caption for hit in self])
 
     def export(self, target: PathLike, *, force: bool = False) -> None:
-        """Write .csv, .json, a .png or .jpg sheet or, for any other name, a folder of copies.
+        """Write the hits to the disk.
 
-        An existing target is refused unless `force`. Nothing else is ever replaced or deleted.
+        Args:
+            target: A .csv or .json table of `records`, a .png or .jpg `sheet` or, with any other
+                name, a folder for copies of the photos and the videos' frames.
+            force: Replace the target if it exists. Nothing else is ever replaced or deleted.
         """
         kind = export.check_target(target, force)
         if kind == "sheet":
@@ -114,6 +148,13 @@ class Hits(list[Hit]):
 
     def _repr_jpeg_(self) -> bytes | None:
         return self[:_SHOWN].sheet()._repr_jpeg_() if any(hit.path for hit in self) else None
+
+
+def _record(hit: Hit) -> dict[str, Any]:
+    start, end = hit.span or (None, None)
+    record = {"path": hit.path, "score": hit.score, "time": hit.time, "id": hit.id}
+    record |= {"start": start, "end": end}
+    return record if hit.inliers is None else record | {"inliers": hit.inliers}
 
 
 def _at_current_path(hit: Hit) -> Hit:

@@ -336,3 +336,21 @@ def test_an_index_and_its_hits_can_be_pickled(index):
     hits = index.search(torch.ones(300), 3)
     copied_index, copied_hits = pickle.loads(pickle.dumps((index, hits)))
     assert copied_index.search(torch.ones(300), within=copied_hits) == hits
+
+
+def test_hits_behave_as_a_collection(blobs):
+    hits = blobs.search(torch.ones(64), 10)
+    plain = list(hits)
+    even = [hit for hit in plain if hit.id % 2 == 0]
+    for key, expected in [
+        (slice(None, None, -3), plain[::-3]),
+        ([7, -1, 7], [plain[7], plain[9], plain[7]]),
+        (hits.ids % 2 == 0, even),
+        ((hits.ids % 2 == 0).numpy(), even),
+        (hits.scores.argsort(), plain[::-1]),
+    ]:
+        assert isinstance(hits[key], brgpu.Hits) and hits[key] == expected
+    assert hits[np.int64(2)] == hits[torch.tensor(2)] == plain[2]
+    assert isinstance(hits[:4] + hits[4:], brgpu.Hits) and hits[:4] + hits[4:] == hits != hits[1:]
+    with pytest.raises(IndexError, match="3 flags"):
+        hits[[True, False, True]]
