@@ -24,7 +24,7 @@ bench: $(SETUP)
 gpu-check:
 	$(if $(wildcard $(PYTHON)),$(PYTHON),python3) -m benchmarks.gpu_check $(ARGS)
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml setup.py
 	test -x .venv/bin/python || python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable ".[$(FAISS),dev]"
 	touch $@

@@ -3,10 +3,16 @@
 The public names load on first use, so that importing brgpu costs nothing.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
+
+# An installed brgpu has its own folder `kernels`. A checkout has a link to the top-level one, which
+# git may have written as a text file, as it does on Windows. Then look for it beside the package.
+if not os.path.isdir(os.path.join(__path__[0], "kernels")):
+    __path__ = [*__path__, os.path.dirname(__path__[0])]
 
 _HOMES = {
     "BrgpuError": "errors",
