@@ -8,7 +8,8 @@ import torch
 
 from benchmarks.harness import Row, measure
 from brgpu.kernels.runtime import cpu_kernel
-from brgpu.kernels.simd import NARROW_PRODUCTS, six_rows
+from brgpu.kernels.simd import NARROW_PRODUCTS
+from brgpu.kernels.six_rows import six_rows
 
 
 @cpu_kernel

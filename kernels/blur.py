@@ -1,25 +1,24 @@
 """Separable filtering with replicated edges."""
 
-from typing import Any
-
 import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op
+from brgpu.kernels.runtime import Array, cpu_function, cpu_kernel, custom_op
 
 
 @cpu_function
-def filter_column(plane: Any, y: int, taps: Any, out: Any) -> None:
+def filter_column(plane: Array, y: int, taps: Array, out: Array) -> None:
     """Write row y of `plane`, filtered vertically, to `out`, whose margins repeat the edges."""
     height, width = plane.shape
     radius = len(taps) // 2
     middle = out[radius : radius + width]
     middle[:] = 0
     for t in range(len(taps)):
-        row, tap = plane[min(max(y + t - radius, 0), height - 1)], taps[t]
+        row = plane[min(max(y + t - radius, 0), height - 1)]
+        tap = taps[t]
         for x in range(width):
             middle[x] += tap * row[x]
     out[:radius] = middle[0]
@@ -27,17 +26,19 @@ def filter_column(plane: Any, y: int, taps: Any, out: Any) -> None:
 
 
 @cpu_kernel
-def _blur_rows(planes: Any, taps: Any, out: Any) -> None:
+def _blur_rows(planes: Array, taps: Array, out: Array) -> None:
     count, height, width = planes.shape
     for job in numba.prange(count * height):
-        plane, y = np.int64(job) // height, np.int64(job) % height
+        plane = np.int64(job) // height
+        y = np.int64(job) % height
         line = np.empty(width + len(taps) - 1, np.float32)
         filter_column(planes[plane], y, taps, line)
         row = out[plane, y]
         for x in range(width):
             row[x] = 0
         for t in range(len(taps)):
-            shifted, tap = line[t:], taps[t]
+            shifted = line[t:]
+            tap = taps[t]
             for x in range(width):
                 row[x] += tap * shifted[x]
 

@@ -1,6 +1,6 @@
 """Word histograms of many regions of many boxes, read from integral histograms."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from brgpu.kernels.runtime import (
     INTERPRETING,
+    Array,
     cpu_kernel,
     custom_op,
     gpu_kernel,
@@ -17,12 +18,27 @@ from brgpu.kernels.runtime import (
     triton,
 )
 
-#: What becomes of a count c in a region of area a and weight w.
-COUNTS, SATURATED, DENSITY, ROOT = range(4)  # w c;  c / (c + w);  w c / a;  sqrt(w c / a)
+# The modes say what becomes of a count c, in a region of area a and weight w.
+COUNTS = 0  # w c
+SATURATED = 1  # c / (c + w)
+DENSITY = 2  # w c / a
+ROOT = 3  # sqrt(w c / a)
+
+
+class IntegralHistograms(NamedTuple):
+    """The summed-area tables of word counts of several images, end to end.
+
+    Attributes:
+        tables: (sum of (rows + 1) (columns + 1), words) int16 counts, modulo 65,536.
+        layout: (images, 2) int64: where each image's table starts, and its columns + 1.
+    """
+
+    tables: Tensor
+    layout: Tensor
 
 
 @cpu_kernel
-def _integrate(words: Any, shapes: Any, layout: Any, out: Any) -> None:
+def _integrate(words: Array, shapes: Array, layout: Array, out: Array) -> None:
     for i in numba.prange(len(shapes)):
         first, layers, rows, columns = shapes[i]
         grid = words[first : first + layers * rows * columns].reshape(layers, rows, columns)
@@ -34,44 +50,46 @@ def _integrate(words: Any, shapes: Any, layout: Any, out: Any) -> None:
             for x in range(columns):
                 for layer in range(layers):
                     row[grid[layer, y, x]] += 1
-                above, here = (
-                    table[y * (columns + 1) + x + 1],
-                    table[(y + 1) * (columns + 1) + x + 1],
-                )
+                above = table[y * (columns + 1) + x + 1]
+                here = table[(y + 1) * (columns + 1) + x + 1]
                 for k in range(len(row)):
                     here[k] = above[k] + row[k]
 
 
-def integral_histograms(maps: list[Tensor], words: int) -> tuple[Tensor, Tensor]:
-    """Summed-area tables of word counts, for `box_histograms`.
+def integral_histograms(maps: list[Tensor], words: int) -> IntegralHistograms:
+    """Return the tables that `box_histograms` reads.
 
     Args:
         maps: For each image, (layers, rows, columns) int16 word numbers; under 65,536 in all.
-
-    Returns:
-        tables: (sum of (rows + 1) (columns + 1), words) int16, modulo 65,536.
-        layout: (images, 2) int64: each table's first row, and its columns + 1.
+        words: The size of the vocabulary.
     """
     shapes = torch.tensor([m.shape for m in maps])
-    lengths, sizes = (shapes[:, 1:] + 1).prod(1), shapes.prod(1)
+    lengths = (shapes[:, 1:] + 1).prod(1)
     layout = torch.stack([lengths.cumsum(0) - lengths, shapes[:, 2] + 1], 1)
     if maps[0].is_cpu and not INTERPRETING:
         tables = host_empty(int(lengths.sum()), words, dtype=np.int16)
+        sizes = shapes.prod(1)
         shapes = torch.column_stack([sizes.cumsum(0) - sizes, shapes])
         _integrate(torch.cat([m.flatten() for m in maps]), shapes, layout, tables)
-        return tables, layout
+        return IntegralHistograms(tables, layout)
     tables = maps[0].new_zeros(int(lengths.sum()), words)
     for grid, table in zip(maps, tables.split(lengths.tolist()), strict=True):
-        which = grid.permute(1, 2, 0).long()
+        cell_words = grid.permute(1, 2, 0).long()
         counts = grid.new_zeros(*grid.shape[1:], words, dtype=torch.int32)
-        counts.scatter_add_(2, which, torch.ones_like(which, dtype=torch.int32))
+        counts.scatter_add_(2, cell_words, torch.ones_like(cell_words, dtype=torch.int32))
         table.view(grid.shape[1] + 1, -1, words)[1:, 1:] = counts.cumsum_(0).cumsum_(1)
-    return tables, layout.to(tables.device)
+    return IntegralHistograms(tables, layout.to(tables.device))
 
 
 @cpu_kernel
 def _read(
-    tables: Any, layout: Any, lines: Any, regions: Any, weights: Any, mode: int, out: Any
+    tables: Array,
+    layout: Array,
+    lines: Array,
+    regions: Array,
+    weights: Array,
+    mode: int,
+    out: Array,
 ) -> None:
     words = tables.shape[1]
     for n in numba.prange(len(lines)):
@@ -79,13 +97,17 @@ def _read(
         for r in range(len(regions)):
             x0, x1 = lines[n, 0, regions[r, 0]], lines[n, 0, regions[r, 2]]
             y0, y1 = lines[n, 1, regions[r, 1]], lines[n, 1, regions[r, 3]]
-            a, b = tables[first + y0 * pitch + x0], tables[first + y0 * pitch + x1]
-            c, d = tables[first + y1 * pitch + x0], tables[first + y1 * pitch + x1]
-            part, w = out[n, r * words : (r + 1) * words], weights[r]
+            top_left = tables[first + y0 * pitch + x0]
+            top_right = tables[first + y0 * pitch + x1]
+            bottom_left = tables[first + y1 * pitch + x0]
+            bottom_right = tables[first + y1 * pitch + x1]
+            part = out[n, r * words : (r + 1) * words]
+            w = weights[r]
             if mode >= DENSITY:
                 w /= np.float32(max((x1 - x0) * (y1 - y0), 1))
             for k in range(words):
-                count = np.float32(np.uint16(d[k] - b[k] - c[k] + a[k]))
+                wrapped = bottom_right[k] - top_right[k] - bottom_left[k] + top_left[k]
+                count = np.float32(np.uint16(wrapped))
                 if mode == SATURATED:
                     part[k] = count / (count + w)
                 else:
@@ -98,16 +120,23 @@ def _read_kernel(
     width: "Any", R: tl.constexpr, G: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
     SATURATE: tl.constexpr, PER_AREA: tl.constexpr, SQRT: tl.constexpr,
 ) -> None:  # fmt: skip
-    n, r = (tl.program_id(0) // R).to(tl.int64), tl.program_id(0) % R
+    """A program reads region r of box n. There are R regions, G lines each way and K words."""
+    n = (tl.program_id(0) // R).to(tl.int64)
+    r = tl.program_id(0) % R
     k = tl.arange(0, BK)
-    xs, ys, region = lines + 2 * G * n, lines + 2 * G * n + G, regions + 4 * r
+    xs = lines + 2 * G * n
+    ys = xs + G
+    region = regions + 4 * r
     x0, x1 = tl.load(xs + tl.load(region)), tl.load(xs + tl.load(region + 2))
     y0, y1 = tl.load(ys + tl.load(region + 1)), tl.load(ys + tl.load(region + 3))
-    table, pitch = tables + tl.load(layout + 2 * n) * K + k, tl.load(layout + 2 * n + 1)
-    top, low = table + y0 * pitch * K, table + y1 * pitch * K
-    whole = tl.load(low + x1 * K, k < K, 0) - tl.load(low + x0 * K, k < K, 0)
-    whole += tl.load(top + x0 * K, k < K, 0) - tl.load(top + x1 * K, k < K, 0)
-    count, w = (whole.to(tl.int32) & 0xFFFF).to(tl.float32), tl.load(weights + r)
+    table = tables + tl.load(layout + 2 * n) * K + k
+    pitch = tl.load(layout + 2 * n + 1)
+    top = table + y0 * pitch * K
+    bottom = table + y1 * pitch * K
+    wrapped = tl.load(bottom + x1 * K, k < K, 0) - tl.load(bottom + x0 * K, k < K, 0)
+    wrapped += tl.load(top + x0 * K, k < K, 0) - tl.load(top + x1 * K, k < K, 0)
+    count = (wrapped.to(tl.int32) & 0xFFFF).to(tl.float32)
+    w = tl.load(weights + r)
     if PER_AREA:
         w /= tl.maximum((x1 - x0) * (y1 - y0), 1)
     value = count / (count + w) if SATURATE else count * w
@@ -136,12 +165,13 @@ def _cuda(
     tables: Tensor, layout: Tensor, lines: Tensor, regions: Tensor, weights: Tensor, mode: int,
     extra: Tensor,
 ) -> Tensor:  # fmt: skip
-    out, words = _fake(tables, layout, lines, regions, weights, mode, extra), tables.shape[1]
+    out = _fake(tables, layout, lines, regions, weights, mode, extra)
+    words = tables.shape[1]
     if len(out):
         _read_kernel[(len(out) * len(regions),)](
-            tables, layout, lines, regions, weights, out, out.shape[1], len(regions),
-            lines.shape[2], words, triton.next_power_of_2(words), mode == SATURATED,
-            mode >= DENSITY, mode == ROOT, num_warps=1,
+            tables, layout, lines, regions, weights, out, out.shape[1], R=len(regions),
+            G=lines.shape[2], K=words, BK=triton.next_power_of_2(words), SATURATE=mode == SATURATED,
+            PER_AREA=mode >= DENSITY, SQRT=mode == ROOT, num_warps=1,
         )  # fmt: skip
     return out
 
@@ -153,7 +183,7 @@ def box_histograms(
     tables: Tensor, layout: Tensor, lines: Tensor, regions: Tensor, weights: Tensor, mode: int,
     extra: Tensor,
 ) -> Tensor:  # fmt: skip
-    """The histograms of R regions of each of N boxes, concatenated.
+    """Return the histograms of R regions of each of N boxes, concatenated.
 
     Args:
         tables, layout: From `integral_histograms`, with the (N, 2) layout of each box's image.

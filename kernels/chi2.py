@@ -7,7 +7,7 @@ skips the bins that are empty in x, which add nothing to it.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -15,36 +15,65 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, gpu_kernel, host_empty, tl
+from brgpu.kernels.runtime import (
+    Array,
+    cpu_function,
+    cpu_kernel,
+    custom_op,
+    gpu_kernel,
+    host_empty,
+    tl,
+)
 from brgpu.kernels.simd import LANES, extreme, load, store, where_less
 
 # Inputs are scaled so that z's largest sum is _TOP, and raised to at least 1 / _EMPTY. A product of
 # four sums of reciprocals then stays within float32, and an empty bin adds 2^-54 of the largest.
-_TOP, _EMPTY = 2.0**26, 2.0**28
+_TOP = 2.0**26
+_EMPTY = 2.0**28
 _BINS = 8192 // LANES  # a block of z's reciprocals takes 32 kB, and stays in the L1 cache
 _TILE = 64  # rows of z that are stored together
 _ROWS = 512  # rows of x that share one block
 
 
+class PackedHistograms(NamedTuple):
+    """M histograms of K bins, laid out for `chi2_score`.
+
+    Attributes:
+        tiles: (ceil(M / 64), K, 64) float32 or bfloat16, padded with zeros.
+        sums: (M,) float32 sum of each histogram.
+    """
+
+    tiles: Tensor
+    sums: Tensor
+
+
 @cpu_kernel
-def _list_bins(x: Any, scale: float, places: Any, inverses: Any, counts: Any) -> None:
-    """Per block of bins and row: the occupied bins' offsets and reciprocals, padded to fours."""
-    every = np.arange(0, _BINS * LANES, LANES).astype(np.int32)
+def _list_bins(x: Array, scale: float, places: Array, inverses: Array, counts: Array) -> None:
+    """List the occupied bins of each row of x, block by block, padded to a multiple of four.
+
+    `places` and `inverses` are (blocks, rows, _BINS + 4), and get each bin's offset in a block of z
+    and its scaled reciprocal. `counts` is (blocks, rows), and gets the lengths of the lists.
+    """
+    all_places = np.arange(0, _BINS * LANES, LANES).astype(np.int32)
     for n in numba.prange(len(x)):
         for block in range(len(counts)):
-            at, first = (block * places.shape[1] + np.int64(n)) * places.shape[2], block * _BINS
-            count, start = min(_BINS, x.shape[1] - first), np.int64(n) * x.shape[1] + first
-            if count == _BINS and extreme(load(x, start, _BINS), False) > 0:
-                store(places, at, load(every, 0, _BINS))
+            at = (block * places.shape[1] + np.int64(n)) * places.shape[2]
+            first = block * _BINS
+            length = min(_BINS, x.shape[1] - first)
+            start = np.int64(n) * x.shape[1] + first
+            if length == _BINS and extreme(load(x, start, _BINS), False) > 0:  # no bin is empty
+                count = length
+                store(places, at, load(all_places, 0, _BINS))
                 values = load(x, start, _BINS)
             else:
-                length, count = count, 0
+                count = 0
                 for k in range(length):
                     places[block, n, count] = k * LANES
                     inverses[block, n, count] = x[n, first + k]
                     count += x[n, first + k] > 0
                 while count % 4:
-                    places[block, n, count], inverses[block, n, count] = 0, 0
+                    places[block, n, count] = 0
+                    inverses[block, n, count] = 0
                     count += 1
                 values = load(inverses, at, _BINS)
             values = values * scale
@@ -53,7 +82,7 @@ def _list_bins(x: Any, scale: float, places: Any, inverses: Any, counts: Any) ->
 
 
 @cpu_function
-def _invert_block(z: Any, first: int, scale: float, block: Any) -> None:
+def _invert_block(z: Array, first: int, scale: float, block: Array) -> None:
     """Write the reciprocals of z[:, first : first + LANES] to `block`. uint16 means bfloat16."""
     for k in range(len(z)):
         for m in range(LANES):
@@ -67,13 +96,15 @@ def _invert_block(z: Any, first: int, scale: float, block: Any) -> None:
 
 @cpu_kernel
 def _sum_terms(
-    places: Any, inverses: Any, counts: Any, z: Any, scale: float, x_sums: Any, z_sums: Any,
-    gamma: float, weights: Any, out: Any,
+    places: Array, inverses: Array, counts: Array, z: Array, scale: float, x_sums: Array,
+    z_sums: Array, gamma: float, weights: Array, out: Array,
 ) -> None:  # fmt: skip
+    """Write distances to `out` or, if there are `weights`, a partial score for each job."""
     blocks, rows = counts.shape
     for t in numba.prange((len(z_sums) + LANES - 1) // LANES):
         first = int(np.int64(t)) * LANES
-        tile, sums = np.ones((_BINS, LANES), np.float32), np.zeros((rows, LANES), np.float32)
+        tile = np.ones((_BINS, LANES), np.float32)
+        sums = np.zeros((rows, LANES), np.float32)
         for block in range(blocks):
             part = z[first // _TILE, block * _BINS : (block + 1) * _BINS]
             _invert_block(part, first % _TILE, scale, tile)
@@ -84,8 +115,9 @@ def _sum_terms(
                     b = load(tile, places[block, n, k + 1], LANES) + inverses[block, n, k + 1]
                     c = load(tile, places[block, n, k + 2], LANES) + inverses[block, n, k + 2]
                     d = load(tile, places[block, n, k + 3], LANES) + inverses[block, n, k + 3]
-                    ab, cd = a * b, c * d
-                    acc = acc + ((a + b) * cd + (c + d) * ab) / (ab * cd)
+                    ab = a * b
+                    cd = c * d
+                    acc = acc + ((a + b) * cd + (c + d) * ab) / (ab * cd)  # 1/a + 1/b + 1/c + 1/d
                 store(sums, n * LANES, acc)
         for n in range(rows):
             score = np.float32(0)
@@ -114,21 +146,24 @@ def _chi2_kernel(
     across = tl.cdiv(M, B)
     rows = (tl.program_id(0) // across).to(tl.int64) * B + tl.arange(0, B)
     columns = tl.program_id(0) % across * B + tl.arange(0, B)
-    n, m = tl.minimum(rows, N - 1), tl.minimum(columns, M - 1)
+    n = tl.minimum(rows, N - 1)
+    m = tl.minimum(columns, M - 1)
     acc = tl.zeros((B, B), tl.float32)
     for _ in range(0, K, 4):
-        a, b = _pair_sum(x, z, 0, n, m, N, M), _pair_sum(x, z, 1, n, m, N, M)
-        c, d = _pair_sum(x, z, 2, n, m, N, M), _pair_sum(x, z, 3, n, m, N, M)
-        ab, cd = a * b, c * d
+        a = _pair_sum(x, z, 0, n, m, N, M)
+        b = _pair_sum(x, z, 1, n, m, N, M)
+        c = _pair_sum(x, z, 2, n, m, N, M)
+        d = _pair_sum(x, z, 3, n, m, N, M)
+        ab = a * b
+        cd = c * d
         acc += ((a + b) * cd + (c + d) * ab) / (ab * cd)
         x += 4 * N
         z += 4 * M
     d2 = tl.load(x_sums + n)[:, None] + tl.load(z_sums + m)[None, :] - 4 / tl.load(scale) * acc
     d2 = tl.maximum(d2, 0.0)
     if FUSED:
-        score = tl.sum(
-            tl.exp(-gamma * d2) * tl.load(weights + columns, columns < M, 0.0)[None, :], 1
-        )
+        terms = tl.exp(-gamma * d2) * tl.load(weights + columns, columns < M, 0.0)[None, :]
+        score = tl.sum(terms, 1)
         tl.store(out + rows * across + tl.program_id(0) % across, score, rows < N)
     else:
         inside = (rows < N)[:, None] & (columns < M)[None, :]
@@ -144,29 +179,35 @@ def _fake(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: f
 
 
 def _cpu(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: float) -> Tensor:
-    x_sums, scale = x.sum(1), float(_scale(z_sums))
+    x_sums = x.sum(1)
+    scale = float(_scale(z_sums))
     columns = len(z_sums) if weights is None else math.ceil(len(z_sums) / LANES)
     out = host_empty(len(x), columns, dtype=np.float32)
-    shape = math.ceil(x.shape[1] / _BINS), min(len(x), _ROWS), _BINS + 4
-    places, inverses = np.empty(shape, np.int32), np.empty(shape, np.float32)
+    blocks = math.ceil(x.shape[1] / _BINS)
+    places = np.empty((blocks, min(len(x), _ROWS), _BINS + 4), np.int32)
+    inverses = np.empty(places.shape, np.float32)
+    tiles = z.view(torch.uint16) if z.itemsize == 2 else z  # NumPy has no bfloat16
+    factors = x.new_empty(0) if weights is None else weights
     for i in range(0, len(x), _ROWS):
         part = x[i : i + _ROWS]
-        counts = np.empty((shape[0], len(part)), np.int32)
+        counts = np.empty((blocks, len(part)), np.int32)
         _list_bins(part, scale, places, inverses, counts)
         _sum_terms(
-            places, inverses, counts, z.view(torch.uint16) if z.itemsize == 2 else z, scale,
-            x_sums[i:], z_sums, gamma, x.new_empty(0) if weights is None else weights, out[i:],
-        )  # fmt: skip
+            places, inverses, counts, tiles, scale, x_sums[i:], z_sums, gamma, factors, out[i:]
+        )
     return out if weights is None else out.sum(1)
+
+
+def _reciprocals(columns: Tensor, scale: Tensor) -> Tensor:
+    """Scale and invert (K, N) histograms, with empty bins added up to a multiple of four."""
+    padded = F.pad(columns.float() * scale, (0, 0, 0, -len(columns) % 4))
+    return padded.clamp_(min=1 / _EMPTY).reciprocal_().contiguous()
 
 
 def _cuda(x: Tensor, z: Tensor, z_sums: Tensor, weights: Tensor | None, gamma: float) -> Tensor:
     scale = _scale(z_sums)
-    rx, rz = (
-        F.pad(v.float() * scale, (0, 0, 0, -len(v) % 4)).clamp_(min=1 / _EMPTY)
-        .reciprocal_().contiguous()
-        for v in (x.T, z.transpose(0, 1).flatten(1)[:, : len(z_sums)])
-    )  # fmt: skip
+    rx = _reciprocals(x.T, scale)
+    rz = _reciprocals(z.transpose(0, 1).flatten(1)[:, : len(z_sums)], scale)
     out = x.new_empty(len(x), len(z_sums) if weights is None else len(z))
     _chi2_kernel[(math.ceil(len(x) / _TILE) * len(z),)](
         rx, rz, scale, x.sum(1), z_sums, z_sums if weights is None else weights, out, gamma,
@@ -179,14 +220,14 @@ _op = custom_op("chi2", cpu=_cpu, cuda=_cuda, fake=_fake)
 
 
 @torch.no_grad()
-def chi2_pack(z: Tensor) -> tuple[Tensor, Tensor]:
-    """Lay out (M, K) histograms for `chi2_score`: (M / 64, K, 64) tiles, and (M,) sums.
+def chi2_pack(z: Tensor) -> PackedHistograms:
+    """Lay out (M, K) histograms for `chi2_score`.
 
     bfloat16 stays as it is, at half the size; anything else becomes float32.
     """
     z = z if z.dtype == torch.bfloat16 else z.float()
     tiles = F.pad(z, (0, 0, 0, -len(z) % _TILE)).unflatten(0, (-1, _TILE))
-    return tiles.mT.contiguous(), z.sum(1, dtype=torch.float32)
+    return PackedHistograms(tiles.mT.contiguous(), z.sum(1, dtype=torch.float32))
 
 
 @torch.no_grad()
@@ -201,9 +242,13 @@ def _run(x: Tensor, tiles: Tensor, sums: Tensor, weights: Tensor | None, gamma: 
 
 
 def chi2_distance(x: Tensor, z: Tensor) -> Tensor:
-    """(N, K), (M, K), non-negative -> (N, M) float32 distances d, with no factor 1/2.
+    """Return the chi-squared distance d between every pair of histograms, with no factor 1/2.
 
-    The absolute error is about 1e-6 of sum x + sum z. A bin empty in both adds 0.
+    Args:
+        x, z: (N, K) and (M, K), non-negative. A bin that is empty in both adds 0.
+
+    Returns:
+        (N, M) float32. The absolute error is about 1e-6 of sum x + sum z.
 
     >>> chi2_distance(torch.eye(2), torch.eye(2)).round(decimals=5).tolist()
     [[0.0, 2.0], [2.0, 0.0]]
@@ -219,16 +264,48 @@ def chi2_distance(x: Tensor, z: Tensor) -> Tensor:
 
 
 def chi2_kernel(x: Tensor, z: Tensor, gamma: float) -> Tensor:
-    """exp(-gamma d(x[n], z[m])): (N, K), (M, K) -> (N, M) float32, without gradients.
+    """Return the RBF-chi-squared kernel between every pair of histograms.
 
-    Raises ValueError for negative or non-finite entries, which are no histograms.
+    k[n, m] = exp(-gamma sum_k (x[n, k] - z[m, k])^2 / (x[n, k] + z[m, k])), with no factor 1/2,
+    as in scikit-learn's `chi2_kernel`. A bin that is empty in both histograms adds 0 to the sum.
+
+    Args:
+        x: (N, K) finite, non-negative histograms, on the CPU or a GPU. They need not sum to 1.
+        z: (M, K) histograms of the same kind, on the same device.
+        gamma: How fast the kernel falls with distance. One over the median distance is usual.
+
+    Returns:
+        (N, M) float32 on that device, without gradients.
+
+    Raises:
+        ValueError: If an entry is negative or not finite, or the shapes or devices differ.
+
+    Example:
+        >>> import brgpu, torch
+        >>> histograms = torch.tensor([[1.0, 0.0], [0.5, 0.5]])
+        >>> brgpu.chi2_kernel(histograms, histograms, gamma=1.0).round(decimals=2)
+        tensor([[1.0000, 0.5100],
+                [0.5100, 1.0000]])
     """
-    for low, high in (v.aminmax() for v in (x, z) if v.numel()):
+    for histograms in (x, z):
+        if not histograms.numel():
+            continue
+        low, high = histograms.aminmax()
         if not (low >= 0 and high.isfinite()):
             raise ValueError("The chi-squared kernel needs finite, non-negative histograms.")
     return chi2_distance(x, z).mul_(-gamma).exp_()
 
 
-def chi2_score(x: Tensor, packed: tuple[Tensor, Tensor], weights: Tensor, gamma: float) -> Tensor:
-    """chi2_kernel(x, z, gamma) @ weights, (N,), for packed = chi2_pack(z). No matrix is stored."""
+def chi2_score(x: Tensor, packed: PackedHistograms, weights: Tensor, gamma: float) -> Tensor:
+    """Return chi2_kernel(x, z, gamma) @ weights, without storing the matrix.
+
+    Args:
+        x: (N, K) histograms.
+        packed: `chi2_pack(z)`, for (M, K) histograms z.
+        weights: (M,) weight of each row of z.
+        gamma: As in `chi2_kernel`.
+
+    Returns:
+        (N,) float32.
+    """
     return _run(x, *packed, weights.float().contiguous(), gamma)

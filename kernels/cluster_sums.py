@@ -1,18 +1,16 @@
 """The sum and the size of every cluster: the update step of k-means."""
 
-from typing import Any
-
 import numba
 import torch
 from torch import Tensor
 
-from brgpu.kernels.runtime import cpu_kernel, custom_op, scratch_bytes
+from brgpu.kernels.runtime import Array, cpu_kernel, custom_op, scratch_bytes
 
-_TOGETHER = 8  # problems a job: their entries of a row share cache lines
+_TOGETHER = 8  # clusterings in one job, whose entries in a row of x share cache lines
 
 
 @cpu_kernel
-def _add(x: Any, nearest: Any, out: Any) -> None:
+def _add(x: Array, nearest: Array, out: Array) -> None:
     count, problems, depth = x.shape
     for job in numba.prange((problems + _TOGETHER - 1) // _TOGETHER):
         for n in range(count):
@@ -28,16 +26,18 @@ def _fake(x: Tensor, nearest: Tensor, k: int) -> Tensor:
 
 
 def _cpu(x: Tensor, nearest: Tensor, k: int) -> Tensor:
-    _add(x.contiguous(), nearest.contiguous(), out := _fake(x, nearest, k))
+    out = _fake(x, nearest, k)
+    _add(x.contiguous(), nearest.contiguous(), out)
     return out
 
 
 def _cuda(x: Tensor, nearest: Tensor, k: int) -> Tensor:
-    out, first = _fake(x, nearest, k), torch.arange(x.shape[1], device=x.device) * k
+    out = _fake(x, nearest, k)
+    first = torch.arange(x.shape[1], device=x.device) * k
     rows = max(1, scratch_bytes(x.device) // (16 * x[0].numel()))
-    for part, own in zip(x.split(rows), nearest.split(rows), strict=True):
+    for part, clusters in zip(x.split(rows), nearest.split(rows), strict=True):
         counted = torch.nn.functional.pad(part.float(), (0, 1), value=1)
-        out.flatten(0, 1).index_add_(0, (own + first).flatten(), counted.flatten(0, 1))
+        out.flatten(0, 1).index_add_(0, (clusters + first).flatten(), counted.flatten(0, 1))
     return out
 
 
@@ -45,5 +45,14 @@ _op = custom_op("cluster_sums", cpu=_cpu, cuda=_cuda, fake=_fake)
 
 
 def cluster_sums(x: Tensor, nearest: Tensor, k: int) -> Tensor:
-    """(N, M, d) points and their (N, M) clusters below k -> (M, k, d + 1): sums, then sizes."""
+    """Return the sum and the size of each cluster, in M independent clusterings.
+
+    Args:
+        x: (N, M, d) points.
+        nearest: (N, M) cluster of each point, below `k`.
+        k: The number of clusters.
+
+    Returns:
+        (M, k, d + 1) float32: each cluster's sum, followed by its size.
+    """
     return _op(x, nearest, k)

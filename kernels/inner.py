@@ -12,7 +12,7 @@ _STRIP = 512  # rows; narrower strips save more work, but make slower products
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T, for (N, D) and (M, D).
+    """Return a @ b.T, for (N, D) and (M, D).
 
     Large float32 products on the CPU go to oneDNN, which uses AVX-512 on every CPU that has it.
     torch's default, MKL, does so only on Intel's, and elsewhere takes twice as long.
@@ -24,9 +24,10 @@ def inner(a: Tensor, b: Tensor) -> Tensor:
 
 
 def symmetric(pairwise: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
-    """pairwise(x, x) for a symmetric function, computing little more than half of it."""
+    """Return pairwise(x, x) for a symmetric function, computing little more than half of it."""
     out = x.new_empty(len(x), len(x))
     for i in range(0, len(x), _STRIP):
-        out[i:, i : i + _STRIP] = strip = pairwise(x[i:], x[i : i + _STRIP])
+        strip = pairwise(x[i:], x[i : i + _STRIP])
+        out[i:, i : i + _STRIP] = strip
         out[i : i + _STRIP, i + _STRIP :] = strip[_STRIP:].T
     return out

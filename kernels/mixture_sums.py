@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, scratch_bytes
+from brgpu.kernels.runtime import Array, cpu_function, cpu_kernel, custom_op, scratch_bytes
 from brgpu.kernels.simd import LANES, dot_bytes, full, load, store, total, where_less
 
 _NEGLIGIBLE = math.log(1e-5)  # the CPU path drops posteriors this far below a descriptor's best
 
 
 @cpu_function
-def _project(x: Any, basis: Any, scale: Any, shift: Any, tile: Any, z: Any) -> None:
-    """z[j, lane] for up to LANES descriptors, with the squares below. Four bytes are an int32."""
+def _project(x: Array, basis: Array, scale: Array, shift: Array, tile: Array, z: Array) -> None:
+    """Project up to LANES descriptors into the columns of `z`, and put the squares below them.
+
+    `x` and `basis` pack four bytes in each int32, and `tile` is scratch space.
+    """
     for lane in range(len(x)):
         for d in range(x.shape[1]):
             tile[d, lane] = x[lane, d]
@@ -28,25 +31,33 @@ def _project(x: Any, basis: Any, scale: Any, shift: Any, tile: Any, z: Any) -> N
         store(dots, 0, sums)
         for lane in range(LANES):
             value = np.float32(dots[lane]) * scale[j] + shift[j]
-            z[j, lane], z[len(basis) + j, lane] = value, value * value
+            z[j, lane] = value
+            z[len(basis) + j, lane] = value * value
 
 
 @cpu_function
-def _logits(z: Any, planes: Any, offsets: Any, logits: Any) -> Any:
+def _logits(z: Array, planes: Array, offsets: Array, logits: Array) -> Any:
     """Fill the (K, LANES) log densities, four Gaussians at a time, and return each lane's best."""
-    best, last = full(np.float32(-np.inf), LANES), len(planes) - 1
-    for k in range(0, last + 1, 4):
-        a, b, c, e = k, min(k + 1, last), min(k + 2, last), min(k + 3, last)
-        sa, sb = full(offsets[a], LANES), full(offsets[b], LANES)
-        sc, se = full(offsets[c], LANES), full(offsets[e], LANES)
+    best = full(np.float32(-np.inf), LANES)
+    last = len(planes) - 1
+    for k0 in range(0, last + 1, 4):
+        k1 = min(k0 + 1, last)
+        k2 = min(k0 + 2, last)
+        k3 = min(k0 + 3, last)
+        sum0 = full(offsets[k0], LANES)
+        sum1 = full(offsets[k1], LANES)
+        sum2 = full(offsets[k2], LANES)
+        sum3 = full(offsets[k3], LANES)
         for j in range(len(z)):
             v = load(z, j * LANES, LANES)
-            sa, sb = sa + v * planes[a, j], sb + v * planes[b, j]
-            sc, se = sc + v * planes[c, j], se + v * planes[e, j]
-        store(logits, a * LANES, sa)
-        store(logits, b * LANES, sb)
-        store(logits, c * LANES, sc)
-        store(logits, e * LANES, se)
+            sum0 = sum0 + v * planes[k0, j]
+            sum1 = sum1 + v * planes[k1, j]
+            sum2 = sum2 + v * planes[k2, j]
+            sum3 = sum3 + v * planes[k3, j]
+        store(logits, k0 * LANES, sum0)
+        store(logits, k1 * LANES, sum1)
+        store(logits, k2 * LANES, sum2)
+        store(logits, k3 * LANES, sum3)
     for k in range(last + 1):
         v = load(logits, k * LANES, LANES)
         best = where_less(best, v, v, best)
@@ -55,18 +66,24 @@ def _logits(z: Any, planes: Any, offsets: Any, logits: Any) -> Any:
 
 @cpu_kernel
 def _accumulate(
-    x: Any, basis: Any, scale: Any, shift: Any, planes: Any, offsets: Any, out: Any
+    x: Array, basis: Array, scale: Array, shift: Array, planes: Array, offsets: Array, out: Array
 ) -> None:
+    """Add each job's share of the statistics to its own (K, 2 d + 1) matrix in `out`."""
     count, width = planes.shape
     for job in numba.prange(len(out)):
-        sums, tile = out[job], np.zeros((x.shape[1], LANES), np.int32)
-        z, rows = np.empty((width, LANES), np.float32), np.ones((LANES, width + 1), np.float32)
-        logits, masses = np.empty((count, LANES), np.float32), np.empty(LANES, np.float32)
+        sums = out[job]
+        tile = np.zeros((x.shape[1], LANES), np.int32)
+        z = np.empty((width, LANES), np.float32)
+        rows = np.ones((LANES, width + 1), np.float32)  # z transposed
+        logits = np.empty((count, LANES), np.float32)
+        masses = np.empty(LANES, np.float32)
         kept = np.empty(count * LANES + 1, np.int32)
         for first in range(np.int64(job) * LANES, len(x), len(out) * LANES):
             part = x[first : first + LANES]
             _project(part, basis, scale, shift, tile, z)
-            best, n = _logits(z, planes, offsets, logits), 0
+            best = _logits(z, planes, offsets, logits)
+            # List the n pairs of a Gaussian and a descriptor whose posterior is not negligible.
+            n = 0
             for k in range(count):
                 v = load(logits, k * LANES, LANES) - best
                 if total(where_less(_NEGLIGIBLE, v, 1, 0)) > 0:
@@ -74,16 +91,20 @@ def _accumulate(
                     for lane in range(len(part)):
                         kept[n] = k * LANES + lane
                         n += logits[k, lane] > np.float32(_NEGLIGIBLE)
+            # Take their exponentials, and sum those of each descriptor.
             masses[:] = 0
             for i in range(n):
-                k, lane = kept[i] // LANES, kept[i] % LANES
+                k = kept[i] // LANES
+                lane = kept[i] % LANES
                 logits[k, lane] = np.exp(logits[k, lane])
                 masses[lane] += logits[k, lane]
             for lane in range(len(part)):
                 for j in range(width):
                     rows[lane, j] = z[j, lane]
+            # Add each descriptor to its Gaussians, weighted by the posterior q.
             for i in range(n):
-                k, lane = kept[i] // LANES, kept[i] % LANES
+                k = kept[i] // LANES
+                lane = kept[i] % LANES
                 q = logits[k, lane] / masses[lane]
                 for j in range(0, width, 16):
                     at = k * (width + 1) + j
@@ -122,7 +143,7 @@ _op = custom_op("mixture_sums", cpu=_cpu, cuda=_cuda, fake=_fake)
 def mixture_sums(
     x: Tensor, basis: Tensor, scale: Tensor, shift: Tensor, planes: Tensor, offsets: Tensor
 ) -> Tensor:
-    """sum_n q[n, k] (z, z^2, 1), for z = (basis x[n]) scale + shift and posteriors q.
+    """Return sum_n q[n, k] (z, z^2, 1), for z = (basis x[n]) scale + shift and posteriors q.
 
     Args:
         x: (N, D) int8 descriptors in 0..127; D is a multiple of 4.

@@ -9,15 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, gpu_kernel, tl
+from brgpu.kernels.runtime import Array, cpu_function, cpu_kernel, custom_op, gpu_kernel, tl
 from brgpu.kernels.simd import LANES, dot_bytes, full, load, store, where_less
 
 _FAR = 2**30  # above any squared distance of 7-bit vectors shorter than 66,000
 
 
 @cpu_function
-def _tiles_by_cell(cells: Any, count: int) -> tuple[Any, Any]:
-    """Counting sort into (tiles, LANES) row numbers, padded with -1, and each tile's cell."""
+def _tiles_by_cell(cells: Array, count: int) -> tuple[Array, Array]:
+    """Group descriptors by their cell, which is the number of their nearest centre.
+
+    Returns:
+        (tiles, LANES) row numbers, padded with -1, and the (tiles,) cell of each tile.
+    """
     sizes = np.bincount(cells, minlength=count)
     tiles = (sizes + LANES - 1) // LANES
     free = (np.cumsum(tiles) - tiles) * LANES
@@ -30,33 +34,46 @@ def _tiles_by_cell(cells: Any, count: int) -> tuple[Any, Any]:
 
 @cpu_function
 def _keep_nearer(best: Any, found: Any, dots: Any, norm: int, word: int) -> tuple[Any, Any]:
-    distance = norm - (dots + dots)
+    """Return each lane's least distance and nearest word, once `word` is taken into account."""
+    distance = norm - (dots + dots)  # less |x|^2, which is the same for all words
     return where_less(distance, best, distance, best), where_less(distance, best, word, found)
 
 
 @cpu_kernel
-def _assign(x: Any, words: Any, norms: Any, rows: Any, cells: Any, lists: Any, out: Any) -> None:
-    """One descriptor a lane, four words at a time. `x` and `words` hold four bytes an int32."""
+def _assign(
+    x: Array, words: Array, norms: Array, rows: Array, cells: Array, lists: Array, out: Array
+) -> None:
+    """Compare a tile of descriptors, one in each lane, with four words at a time.
+
+    `x` and `words` pack four bytes in each int32.
+    """
     depth = x.shape[1]
     for t in numba.prange(len(rows)):
-        tile, result = np.empty((depth, LANES), np.int32), np.empty(LANES, np.int32)
+        tile = np.empty((depth, LANES), np.int32)
+        result = np.empty(LANES, np.int32)
         for lane in range(LANES):
             row = x[max(rows[t, lane], 0)]
             for d in range(depth):
                 tile[d, lane] = row[d]
-        best, found = full(np.int32(_FAR), LANES), full(np.int32(0), LANES)
+        best = full(np.int32(_FAR), LANES)
+        found = full(np.int32(0), LANES)
         listed = lists[cells[t]]
         for k in range(0, len(listed), 4):
-            a, b, c, e = listed[k], listed[k + 1], listed[k + 2], listed[k + 3]
-            sa = sb = sc = se = full(np.int32(0), LANES)
+            word0 = listed[k]
+            word1 = listed[k + 1]
+            word2 = listed[k + 2]
+            word3 = listed[k + 3]
+            dot0 = dot1 = dot2 = dot3 = full(np.int32(0), LANES)
             for d in range(depth):
                 v = load(tile, d * LANES, LANES)
-                sa, sb = dot_bytes(sa, v, words[a, d]), dot_bytes(sb, v, words[b, d])
-                sc, se = dot_bytes(sc, v, words[c, d]), dot_bytes(se, v, words[e, d])
-            best, found = _keep_nearer(best, found, sa, norms[a], a)
-            best, found = _keep_nearer(best, found, sb, norms[b], b)
-            best, found = _keep_nearer(best, found, sc, norms[c], c)
-            best, found = _keep_nearer(best, found, se, norms[e], e)
+                dot0 = dot_bytes(dot0, v, words[word0, d])
+                dot1 = dot_bytes(dot1, v, words[word1, d])
+                dot2 = dot_bytes(dot2, v, words[word2, d])
+                dot3 = dot_bytes(dot3, v, words[word3, d])
+            best, found = _keep_nearer(best, found, dot0, norms[word0], word0)
+            best, found = _keep_nearer(best, found, dot1, norms[word1], word1)
+            best, found = _keep_nearer(best, found, dot2, norms[word2], word2)
+            best, found = _keep_nearer(best, found, dot3, norms[word3], word3)
         store(result, 0, found)
         for lane in range(LANES):
             if rows[t, lane] >= 0:
@@ -96,7 +113,8 @@ def _fake(x: Tensor, words: Tensor, centres: Tensor | None, lists: Tensor | None
 
 def _cpu(x: Tensor, words: Tensor, centres: Tensor | None, lists: Tensor | None) -> Tensor:
     if centres is None or lists is None:
-        cells, lists = torch.zeros(len(x), dtype=torch.int32), torch.arange(len(words))[None]
+        cells = torch.zeros(len(x), dtype=torch.int32)
+        lists = torch.arange(len(words))[None]
     else:
         cells = _cpu(x, centres, None, None)
     lists = F.pad(lists.int(), (0, -lists.shape[1] % 4))  # word 0 again changes nothing
@@ -111,8 +129,8 @@ def _cpu(x: Tensor, words: Tensor, centres: Tensor | None, lists: Tensor | None)
 def _cuda(x: Tensor, words: Tensor, centres: Tensor | None, lists: Tensor | None) -> Tensor:
     out = _fake(x, words, None, None)
     _assign_kernel[(math.ceil(len(x) / 128),)](
-        x, words, _norms(words), out, len(x), *words.shape, _FAR, BN=128, BK=64, num_warps=8,
-        num_stages=2,
+        x, words, _norms(words), out, len(x), K=len(words), D=words.shape[1], FAR=_FAR, BN=128,
+        BK=64, num_warps=8, num_stages=2,
     )  # fmt: skip
     return out
 
@@ -123,7 +141,7 @@ _op = custom_op("nearest_word", cpu=_cpu, cuda=_cuda, fake=_fake)
 def nearest_word(
     x: Tensor, words: Tensor, centres: Tensor | None = None, lists: Tensor | None = None
 ) -> Tensor:
-    """argmin_k |x[n] - words[k]|^2 (VISOR section 2.1), in exact integer arithmetic.
+    """Return argmin_k |x[n] - words[k]|^2 (VISOR section 2.1), in exact integer arithmetic.
 
     Args:
         x, words: (N, D) and (K, D) int8 in 0..127; D is a multiple of 128.

@@ -7,7 +7,7 @@ import numba
 import torch
 from torch import Tensor
 
-from brgpu.kernels.runtime import cpu_kernel, custom_op, gpu_kernel, tl
+from brgpu.kernels.runtime import Array, cpu_kernel, custom_op, gpu_kernel, tl
 from brgpu.kernels.simd import look_up, prefetch
 
 _PARTS = 32  # sub-quantisers a pass: their tables take 32 kB, and stay in the L1 cache
@@ -16,19 +16,21 @@ _AHEAD = 24  # rows between a prefetch and its use
 
 
 @cpu_kernel
-def _scan(codes: Any, tables: Any, rows: Any, chunk: int, out: Any) -> None:
+def _scan(codes: Array, tables: Array, rows: Array, chunk: int, out: Array) -> None:
     parts = codes.shape[1]
     for job in numba.prange((len(rows) + chunk - 1) // chunk):
-        own, sums = rows[job * chunk : (job + 1) * chunk], out[job * chunk : (job + 1) * chunk]
+        chosen = rows[job * chunk : (job + 1) * chunk]
+        sums = out[job * chunk : (job + 1) * chunk]
         sums[:] = 0
         for first in range(0, parts - _PARTS + 1, _PARTS):
             table = tables[first : first + _PARTS]
-            for n in range(len(own)):
-                prefetch(codes, own[min(n + _AHEAD, len(own) - 1)] * parts + first + _PARTS - 1)
-                sums[n] += look_up(codes, own[n] * parts + first, table, _PARTS)
-        for n in range(len(own)):
+            for n in range(len(chosen)):
+                ahead = chosen[min(n + _AHEAD, len(chosen) - 1)]
+                prefetch(codes, ahead * parts + first + _PARTS - 1)
+                sums[n] += look_up(codes, chosen[n] * parts + first, table, _PARTS)
+        for n in range(len(chosen)):
             for m in range(parts - parts % _PARTS, parts):
-                sums[n] += tables[m, codes[own[n], m]]
+                sums[n] += tables[m, codes[chosen[n], m]]
 
 
 @gpu_kernel
@@ -52,7 +54,8 @@ def _fake(codes: Tensor, tables: Tensor, rows: Tensor) -> Tensor:
 
 
 def _cpu(codes: Tensor, tables: Tensor, rows: Tensor) -> Tensor:
-    out, threads = _fake(codes, tables, rows), torch.get_num_threads()
+    out = _fake(codes, tables, rows)
+    threads = torch.get_num_threads()
     jobs = threads * math.ceil(len(rows) / (threads * _ROWS))
     _scan(codes, tables, rows, math.ceil(len(rows) / jobs), out)
     return out
@@ -62,7 +65,7 @@ def _cuda(codes: Tensor, tables: Tensor, rows: Tensor) -> Tensor:
     span = 128
     out = tables.new_empty(math.ceil(len(tables) / span), len(rows))
     _scan_kernel[(math.ceil(len(rows) / 128), len(out))](
-        codes, tables, rows, out, len(rows), len(tables), span, BN=128, BM=32, num_warps=8
+        codes, tables, rows, out, len(rows), M=len(tables), SPAN=span, BN=128, BM=32, num_warps=8
     )
     return out.sum(0)
 
@@ -71,15 +74,17 @@ _op = custom_op("pq_scan", cpu=_cpu, cuda=_cuda, fake=_fake)
 
 
 @cpu_kernel
-def _tabulate(centroids: Any, parts: Any, out: Any) -> None:
+def _tabulate(centroids: Array, parts: Array, out: Array) -> None:
     for m in numba.prange(len(out)):
-        own, row, (a, b, c, d) = centroids[m].reshape(-1), out[m], parts[m]
+        xs = centroids[m].reshape(-1)
+        row = out[m]
+        a, b, c, d = parts[m]
         for k in range(len(row)):
-            row[k] = a * own[4 * k] + b * own[4 * k + 1] + c * own[4 * k + 2] + d * own[4 * k + 3]
+            row[k] = a * xs[4 * k] + b * xs[4 * k + 1] + c * xs[4 * k + 2] + d * xs[4 * k + 3]
 
 
 def pq_tables(centroids: Tensor, parts: Tensor) -> Tensor:
-    """(M, K, d) and (M, d) float32 -> (M, K) inner products."""
+    """Return the (M, K) inner products of (M, K, d) `centroids` with a query's (M, d) `parts`."""
     if not centroids.is_cpu or parts.shape[1] != 4:  # BLAS is slow on rows so short
         return (centroids @ parts[..., None])[..., 0]
     out = centroids.new_empty(centroids.shape[:2])
@@ -88,9 +93,15 @@ def pq_tables(centroids: Tensor, parts: Tensor) -> Tensor:
 
 
 def pq_scan(codes: Tensor, tables: Tensor, rows: Tensor | None = None) -> Tensor:
-    """sum_m tables[m, codes[n, m]] for each of `rows`, or for every row.
+    """Return sum_m tables[m, codes[n, m]], the inner product of a query with each coded row n.
 
-    (N, M) uint8, (M, 256) float32 and (n,) int64 in 0..N-1 -> (n,) float32.
+    Args:
+        codes: (N, M) uint8.
+        tables: (M, 256) float32, from `pq_tables`.
+        rows: (R,) int64 row numbers below N; by default, all.
+
+    Returns:
+        (R,) float32.
     """
     if codes.dtype != torch.uint8 or tables.shape != (codes.shape[1], 256):
         raise ValueError(f"Need (N, M) uint8 and (M, 256), got {codes.shape} and {tables.shape}.")

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 import torch
 from numba.core.caching import FunctionCache
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from brgpu.writable import is_writable, temporary_folder
@@ -20,14 +21,16 @@ try:
     import triton as triton
     from triton import language
 except ImportError:  # CPU builds of torch come without Triton, and never launch a kernel
-    triton, language = None, SimpleNamespace(constexpr=int)
+    triton = None
+    language = SimpleNamespace(constexpr=int)
 tl: Any = language
 
 F = TypeVar("F", bound=Callable[..., Any])
+Array = NDArray[Any]  # what a tensor is inside a function that Numba compiles
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 _TUNING = os.environ.get("BRGPU_AUTOTUNE") == "1"  # `make gpu-check ARGS=--tune` sets it
-LAUNCHES = [(1, 2), (2, 2), (4, 2), (4, 3), (8, 2), (8, 4)]  #: warps and stages
+LAUNCHES = [(1, 2), (2, 2), (4, 2), (4, 3), (8, 2), (8, 4)]  # the warps and stages to try
 _ONE_CALLER = threading.Lock()
 _LIBRARY = torch.library.Library("brgpu", "DEF")
 _NUMBA: dict[str, Any] = {
@@ -38,16 +41,15 @@ _NUMBA: dict[str, Any] = {
 _forked = False
 
 
-class _Tuned:
-    """A kernel that tries each of `LAUNCHES` in place of its own, and prints the best."""
+class _Autotuned:
+    """A Triton kernel that tries each of `LAUNCHES`, whatever its caller asks for."""
 
     def __init__(self, kernel: Any) -> None:
         configs = [
             triton.Config({}, num_warps=warps, num_stages=stages) for warps, stages in LAUNCHES
         ]
-        self.kernel = triton.autotune(configs, [p.name for p in kernel.params if p.is_constexpr])(
-            kernel
-        )
+        constants = [parameter.name for parameter in kernel.params if parameter.is_constexpr]
+        self.kernel = triton.autotune(configs, constants)(kernel)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, num_warps: int = 0, num_stages: int = 0, **options: Any) -> Any:
@@ -57,11 +59,11 @@ class _Tuned:
 
 
 def gpu_kernel(function: Callable[..., Any]) -> Any:
-    """`triton.jit`, where there is a Triton."""
+    """Compile with `triton.jit`, if Triton is installed."""
     if not triton:
         return function
     tuned = _TUNING and not INTERPRETING and function.__name__.endswith("_kernel")
-    return _Tuned(triton.jit(function)) if tuned else triton.jit(function)
+    return _Autotuned(triton.jit(function)) if tuned else triton.jit(function)
 
 
 class _OptionalCache(FunctionCache):
@@ -91,6 +93,7 @@ def cpu_function(function: Callable[..., Any]) -> Any:
 
 @cache
 def _start_threads() -> int:
+    """Start Numba's pool of threads, and return its size."""
     threads = torch.get_num_threads()
     most: int = numba.get_num_threads()  # starts Numba's pool, which resets torch's count
     torch.set_num_threads(threads)
@@ -154,15 +157,16 @@ def _place_triton_cache() -> None:
         triton.knobs.cache.dir = str(temporary_folder())
 
 
-def host_empty(*shape: int, dtype: Any) -> Tensor:
-    """A CPU tensor from NumPy, which asks for huge pages: first writes fault 500 times less."""
+def host_empty(*shape: int, dtype: DTypeLike) -> Tensor:
+    """Return an empty CPU tensor from NumPy, whose huge pages cause 500 times fewer page faults."""
     return torch.from_numpy(np.empty(shape, dtype))
 
 
 def large_empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """A float32 tensor that is quick to fill for the first time."""
-    on_host = device.type == "cpu"
-    return host_empty(*shape, dtype=np.float32) if on_host else torch.empty(shape, device=device)
+    """Return an empty float32 tensor that is quick to fill for the first time."""
+    if device.type == "cpu":
+        return host_empty(*shape, dtype=np.float32)
+    return torch.empty(shape, device=device)
 
 
 def custom_op(name: str, *, cpu: F, cuda: Callable[..., Tensor], fake: Callable[..., Tensor]) -> F:
@@ -170,6 +174,11 @@ def custom_op(name: str, *, cpu: F, cuda: Callable[..., Tensor], fake: Callable[
 
     In Triton's interpreter, CPU tensors take the CUDA path, so the same tests cover both.
     `torch.library.custom_op` is avoided because its first call imports the whole compiler stack.
+
+    Args:
+        name: The op's name.
+        cpu, cuda: The op for tensors on each kind of device.
+        fake: A function that returns a tensor of the result's shape and type, for tracing.
     """
 
     def on_its_card(first: Tensor, *args: Any) -> Tensor:
@@ -185,10 +194,10 @@ def custom_op(name: str, *, cpu: F, cuda: Callable[..., Tensor], fake: Callable[
 
 
 def scratch_bytes(device: torch.device) -> int:
-    """How much one step should work on: what a CPU's cache holds, or enough to fill a GPU."""
+    """Return how much one step should work on: what a CPU's cache holds, or what fills a GPU."""
     return 2**31 if device.type == "cuda" else 2**24
 
 
 def spare_bytes(device: torch.device) -> int:
-    """Memory to keep data in, apart from the host's."""
+    """Return the free memory of a GPU, or 0 for the CPU."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0

@@ -15,7 +15,15 @@ import torch
 from torch import Tensor
 
 from brgpu.kernels.blur import blur, filter_column
-from brgpu.kernels.runtime import cpu_function, cpu_kernel, custom_op, gpu_kernel, host_empty, tl
+from brgpu.kernels.runtime import (
+    Array,
+    cpu_function,
+    cpu_kernel,
+    custom_op,
+    gpu_kernel,
+    host_empty,
+    tl,
+)
 from brgpu.kernels.simd import full, join, load, sqrt, store, total, where_less
 
 #: int8 descriptors are min(round(254 v), 127): VLFeat's bytes less one bit, to fit a sign.
@@ -24,13 +32,13 @@ _MIN_CONTRAST = 0.005
 
 
 def grid_length(pixels: int, size: int, step: int, offset: int) -> int:
-    """How many descriptors fit along an axis."""
+    """Return how many descriptors fit along an axis."""
     return max(0, (pixels - 1 - offset - 3 * size) // step + 1)
 
 
 @cache
 def _filters(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The triangle's (2s - 1,) taps, and the (128,) weights of a descriptor's entries."""
+    """Return the triangle's (2s - 1,) taps, and the (128,) weights of a descriptor's entries."""
     t = torch.arange(1 - size, size)
     centres = size * (torch.arange(4) - 1.5)
     w = torch.exp(-0.5 * ((t - centres[:, None]) / (1.5 * size)) ** 2).mean(1)
@@ -39,13 +47,15 @@ def _filters(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 @cpu_kernel
-def _pool(maps: Any, taps: Any, offset: int, pitch: int, pooled: Any) -> None:
-    """pooled[plane, i, j, angle] = the filtered map at offset + pitch * (i, j)."""
+def _pool(maps: Array, taps: Array, offset: int, pitch: int, pooled: Array) -> None:
+    """Set pooled[plane, i, j, angle] = the filtered map at offset + pitch * (i, j)."""
     planes, rows, columns, _ = pooled.shape
     length = maps.shape[3] + len(taps) - 1
     for job in numba.prange(planes * rows):
-        plane, i = np.int64(job) // rows, np.int64(job) % rows
-        planar, line = np.empty((8, length), np.float32), np.empty((length, 8), np.float32)
+        plane = np.int64(job) // rows
+        i = np.int64(job) % rows
+        planar = np.empty((8, length), np.float32)
+        line = np.empty((length, 8), np.float32)
         for angle in range(8):
             filter_column(maps[plane, angle], offset + pitch * i, taps, planar[angle])
         for x in range(length):
@@ -60,19 +70,22 @@ def _pool(maps: Any, taps: Any, offset: int, pitch: int, pooled: Any) -> None:
 
 
 @cpu_function
-def _four_cells(pooled: Any, at: int, gap: int) -> Any:
+def _four_cells(pooled: Array, at: int, gap: int) -> Any:
+    """Return one row of a descriptor: the 8 orientations of four cells, `gap` numbers apart."""
     left = join(load(pooled, at, 8), load(pooled, at + gap, 8))
     return join(left, join(load(pooled, at + 2 * gap, 8), load(pooled, at + 3 * gap, 8)))
 
 
 @cpu_kernel
 def _describe(
-    pooled: Any, weights: Any, gap: int, step: int, floor: float, root: bool, out: Any
+    pooled: Array, weights: Array, gap: int, step: int, floor: float, root: bool, out: Array
 ) -> None:
+    """Fill `out`. In `pooled`, cells are `gap` points apart, and descriptors `step` points."""
     images, rows, columns, channels, _ = out.shape
     down = 8 * gap * pooled.shape[2]
     for job in numba.prange(images * rows):
-        image, i = np.int64(job) // rows, np.int64(job) % rows
+        image = np.int64(job) // rows
+        i = np.int64(job) % rows
         row = out[image, i]
         for c in range(channels):
             plane = pooled[image * channels + c]
@@ -107,14 +120,13 @@ def _describe_kernel(
     k = tl.arange(0, 128)
     place = n // channels
     plane = place // (rows * columns) * channels + n % channels
-    y, x = offset + step * (place // columns % rows), offset + step * (place % columns)
+    y = offset + step * (place // columns % rows)
+    x = offset + step * (place % columns)
     first = (plane * 8 * height + y) * width + x
     entry = (k % 8 * height + k // 32 * size) * width + k // 8 % 4 * size
     inside = (n < count)[:, None]
-    d = (
-        tl.load(pooled + first[:, None] + entry[None, :], inside, 0.0)
-        * tl.load(weights + k)[None, :]
-    )
+    d = tl.load(pooled + first[:, None] + entry[None, :], inside, 0.0)
+    d *= tl.load(weights + k)[None, :]
     flat = (tl.sum(d, 1) < floor)[:, None]
     d = tl.where(flat, 1.0, d)
     d = tl.minimum(d, 0.2 * tl.sqrt(tl.sum(d * d, 1))[:, None])
@@ -127,10 +139,13 @@ def _describe_kernel(
 
 def _shape(maps: Tensor, size: int, step: int, offset: int) -> tuple[int, ...]:
     images, channels, _, height, width = maps.shape
-    return images, *(grid_length(n, size, step, offset) for n in (height, width)), channels, 128
+    rows = grid_length(height, size, step, offset)
+    columns = grid_length(width, size, step, offset)
+    return images, rows, columns, channels, 128
 
 
 def _floor(size: int) -> float:
+    """Return the sum of entries below which a descriptor has too little contrast."""
     return _MIN_CONTRAST * (3 * size + 1) ** 2
 
 
@@ -153,7 +168,8 @@ def _cpu(maps: Tensor, size: int, step: int, offset: int, root: bool, int8: bool
 
 def _cuda(maps: Tensor, size: int, step: int, offset: int, root: bool, int8: bool) -> Tensor:
     out = _fake(maps, size, step, offset, root, int8)
-    if count := out.numel() // 128:
+    count = out.numel() // 128
+    if count:
         taps, weights = _filters(size, maps.device)
         _describe_kernel[(math.ceil(count / 32),)](
             blur(maps, taps).contiguous(), weights, out, count, *out.shape[1:4], *maps.shape[3:],
@@ -169,7 +185,7 @@ _op = custom_op("sift_pool", cpu=_cpu, cuda=_cuda, fake=_fake)
 def sift_pool(
     maps: Tensor, size: int, step: int, offset: int, *, root: bool = False, int8: bool = False
 ) -> Tensor:
-    """Dense SIFT descriptors of one bin size.
+    """Return the dense SIFT descriptors of one bin size.
 
     Args:
         maps: (B, C, 8, H, W) float32 gradient magnitudes, by orientation.

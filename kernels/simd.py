@@ -4,15 +4,16 @@ A vector is an LLVM vector of any length, which LLVM maps to whatever registers 
 `+ - * /` work on vectors, and on a vector and a number. Offsets count elements from the start of
 an array's memory, and are not checked.
 
-Numba's disk cache does not notice changes here: delete `kernels/__pycache__` after one.
+Each `@intrinsic` is called by Numba while it compiles a kernel. It is given the types of the
+arguments, and returns a signature with a function `emit` that writes the LLVM instructions.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba import intp, njit, types, uint64
+from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
@@ -32,7 +33,8 @@ class Vector(types.Type):
     """The Numba type of `lanes` numbers of type `dtype`."""
 
     def __init__(self, dtype: Any, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
+        self.dtype = dtype
+        self.lanes = lanes
         super().__init__(f"Vector({dtype}, {lanes})")
 
 
@@ -43,11 +45,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(element, kind.lanes))
 
 
-def _shuffle(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
+def _shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    """Pick these `lanes` of a and b, which are numbered end to end."""
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: Vector) -> Any:
+    """Copy a number to every lane, and leave a vector as it is."""
     if isinstance(kind, Vector):
         return value
     empty = ir.Constant(context.get_value_type(wanted), None)
@@ -56,20 +60,21 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: Vector
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Call the LLVM intrinsic `name`, which returns the type `result`."""
     signature = ir.FunctionType(result, [a.type for a in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
 def _address(context: Any, builder: Any, array: Any, args: Any, vector: Vector) -> Any:
+    """Return a pointer to a `vector`, for `args` that start with an array and an offset."""
     data = context.make_array(array)(context, builder, args[0]).data
-    return builder.bitcast(
-        builder.gep(data, [args[1]]), context.get_value_type(vector).as_pointer()
-    )
+    element = builder.gep(data, [args[1]])
+    return builder.bitcast(element, context.get_value_type(vector).as_pointer())
 
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
-    """The `lanes` (a constant) numbers from `offset` on."""
+    """Read `lanes` (a constant) numbers from `offset` on."""
     vector = Vector(array.dtype, lanes.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -95,19 +100,28 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def full(_: Any, value: Any, lanes: Any) -> Any:
-    """`lanes` (a constant) copies of `value`."""
+    """Return `lanes` (a constant) copies of `value`."""
     vector = Vector(types.unliteral(value), lanes.literal_value)
-    return vector(value, lanes), lambda c, b, _, args: _as_vector(c, b, args[0], value, vector)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return _as_vector(context, builder, args[0], value, vector)
+
+    return vector(value, lanes), emit
 
 
 @intrinsic
 def join(_: Any, a: Any, b: Any) -> Any:
-    """Two vectors of one type, end to end."""
+    """Concatenate two vectors of one type."""
     joined = Vector(a.dtype, 2 * a.lanes)
-    return joined(a, b), lambda _, b, __, args: _shuffle(b, args[0], args[1], range(joined.lanes))
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[1], range(joined.lanes))
+
+    return joined(a, b), emit
 
 
 def _lanewise(build: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """Make an intrinsic of `build`. Numbers and the result take the type of the last vector."""
     vector = next(kind for kind in reversed(operands) if isinstance(kind, Vector))
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -117,7 +131,9 @@ def _lanewise(build: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
     return vector(*operands), emit
 
 
-def _define(symbol: Any, on_floats: str, on_integers: str) -> None:
+def _define_operator(symbol: Any, on_floats: str, on_integers: str) -> None:
+    """Let an operator work on vectors, by the LLVM instructions of these names."""
+
     def build(builder: Any, a: Any, b: Any) -> Any:
         if isinstance(a.type.element, ir.IntType):
             return getattr(builder, on_integers)(a, b)
@@ -130,37 +146,37 @@ def _define(symbol: Any, on_floats: str, on_integers: str) -> None:
         return (lambda a, b: apply(a, b)) if Vector in (type(a), type(b)) else None
 
 
-_define(operator.add, "fadd", "add")
-_define(operator.sub, "fsub", "sub")
-_define(operator.mul, "fmul", "mul")
-_define(operator.truediv, "fdiv", "sdiv")
+_define_operator(operator.add, "fadd", "add")
+_define_operator(operator.sub, "fsub", "sub")
+_define_operator(operator.mul, "fmul", "mul")
+_define_operator(operator.truediv, "fdiv", "sdiv")
 
 
 @intrinsic
 def where_less(_: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
-    """`yes` in the lanes where a < b, else `no`. Numbers take the type of the last vector."""
+    """Take `yes` in the lanes where a < b, else `no`. Numbers take the type of the last vector."""
 
     def build(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
-        whole = isinstance(a.type.element, ir.IntType)
-        less = (builder.icmp_signed if whole else builder.fcmp_ordered)("<", a, b)
-        return builder.select(less, yes, no)
+        integers = isinstance(a.type.element, ir.IntType)
+        compare = builder.icmp_signed if integers else builder.fcmp_ordered
+        return builder.select(compare("<", a, b), yes, no)
 
     return _lanewise(build, (a, b, yes, no))
 
 
 @intrinsic
 def sqrt(_: Any, a: Any) -> Any:
-    """Square roots of a float32 vector."""
+    """Return the square roots of a float32 vector."""
     return _lanewise(lambda b, x: _call(b, f"llvm.sqrt.v{a.lanes}f32", x.type, x), (a,))
 
 
 @intrinsic
 def total(_: Any, a: Any) -> Any:
-    """The sum of a float32 vector's lanes."""
+    """Return the sum of a float32 vector's lanes."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        name, zero = f"llvm.vector.reduce.fadd.v{a.lanes}f32", ir.FloatType()(0)
-        result = _call(builder, name, zero.type, zero, args[0])
+        zero = ir.FloatType()(0)
+        result = _call(builder, f"llvm.vector.reduce.fadd.v{a.lanes}f32", zero.type, zero, args[0])
         result.fastmath.add("reassoc")
         return result
 
@@ -168,8 +184,9 @@ def total(_: Any, a: Any) -> Any:
 
 
 def _by_register(builder: Any, build: Callable[..., Any], native: int, *vectors: Any) -> Any:
-    """`build` on each `native` lanes of the vectors."""
-    if (lanes := vectors[0].type.count) <= native:
+    """Apply `build` to the vectors in pieces of `native` lanes, which one register holds."""
+    lanes = vectors[0].type.count
+    if lanes <= native:
         return build(builder, *vectors)
     low, high = (
         _by_register(builder, build, native, *(_shuffle(builder, v, v, half) for v in vectors))
@@ -180,7 +197,12 @@ def _by_register(builder: Any, build: Callable[..., Any], native: int, *vectors:
 
 def _dot_bytes(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     lanes = sums.type.count
-    native = 16 if "+avx512vnni" in _FEATURES else 8 if "+avx2" in _FEATURES else lanes
+    if "+avx512vnni" in _FEATURES:
+        native = 16
+    elif "+avx2" in _FEATURES:
+        native = 8
+    else:
+        native = lanes
     if lanes > native:
         return _by_register(builder, _dot_bytes, native, sums, a, b)
     if "+avx512vnni" in _FEATURES:
@@ -212,31 +234,23 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         address = _address(context, builder, array, args, Vector(array.dtype, 1))
-        _call(
-            builder,
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            builder.bitcast(address, cgutils.voidptr_t),
-            _I32(0),
-            _I32(3),
-            _I32(1),
-        )
+        pointer = builder.bitcast(address, cgutils.voidptr_t)
+        # The three constants say: for reading, into every level of cache, as data.
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
 
     return types.none(array, types.intp), emit
 
 
 @intrinsic(prefer_literal=True)
 def look_up(_: Any, codes: Any, offset: Any, tables: Any, count: Any) -> Any:
-    """sum_m tables[m, codes[offset + m]] over `count` (a constant) bytes, for (count, 256) tables.
+    """Return sum_m tables[m, codes[offset + m]], for (count, 256) tables and a constant `count`.
 
-    Written out as plain loads, which are faster than the gathers that LLVM would make of a loop.
+    It is unrolled into plain loads, which are faster than the gathers that LLVM makes of a loop.
     """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        code, table = (
-            context.make_array(t)(context, builder, args[i]).data
-            for i, t in ((0, codes), (2, tables))
-        )
+        code = context.make_array(codes)(context, builder, args[0]).data
+        table = context.make_array(tables)(context, builder, args[2]).data
         terms = []
         for m in range(count.literal_value):
             byte = builder.load(builder.gep(code, [builder.add(args[1], args[1].type(m))]))
@@ -251,14 +265,18 @@ def look_up(_: Any, codes: Any, offset: Any, tables: Any, count: Any) -> Any:
 
 @intrinsic
 def as_float(_: Any, a: Any) -> Any:
-    """An int32 vector's values as float32."""
+    """Convert an int32 vector to float32."""
     floats = Vector(types.float32, a.lanes)
-    return floats(a), lambda c, b, _, args: b.sitofp(args[0], c.get_value_type(floats))
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.sitofp(args[0], context.get_value_type(floats))
+
+    return floats(a), emit
 
 
 @intrinsic
 def exp2(_: Any, a: Any) -> Any:
-    """2 ** a, to 1e-4 of it, with `a` held within 100 of zero."""
+    """Return 2 ** a, with a relative error of 1e-4. `a` is first clamped to [-100, 100]."""
 
     def build(builder: Any, x: Any) -> Any:
         def each(value: float) -> Any:
@@ -279,8 +297,8 @@ def exp2(_: Any, a: Any) -> Any:
 
 
 @intrinsic
-def pair_halves(_: Any, a: Any, b: Any) -> Any:
-    """Two float32 vectors rounded to bfloat16, lane by lane in the halves of int32s."""
+def pack_bfloat16(_: Any, a: Any, b: Any) -> Any:
+    """Round two float32 vectors to bfloat16, and put a in the low halves of int32s, b above."""
     pairs = Vector(types.int32, a.lanes)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -292,11 +310,11 @@ def pair_halves(_: Any, a: Any, b: Any) -> Any:
     return pairs(a, b), emit
 
 
-def _dot_halves(builder: Any, sums: Any, a: Any, b: Any) -> Any:
-    return _by_register(builder, _dot_halves_16, 16, sums, a, b)
+def _dot_bfloat16(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return _by_register(builder, _dot_bfloat16_register, 16, sums, a, b)
 
 
-def _dot_halves_16(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+def _dot_bfloat16_register(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     halves = (builder.bitcast(v, ir.VectorType(_BFloat(), 32)) for v in (a, b))
     return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *halves)
 
@@ -313,39 +331,23 @@ class _BFloat(ir.Type):
 
 
 @intrinsic
-def _dot(_: Any, sums: Any, a: Any, b: Any) -> Any:
+def dot_packed(_: Any, sums: Any, a: Any, b: Any) -> Any:
+    """To each lane of `sums`, add the dot product of the numbers packed in a's and b's int32s.
+
+    They are four bytes if `sums` is int32, and two bfloat16s if it is float32. `a` is one int32
+    for all lanes, and its bytes are unsigned. It needs `NARROW_PRODUCTS`.
+    """
+
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        build = _dot_bytes if sums.dtype == types.int32 else _dot_halves
+        build = _dot_bytes if sums.dtype == types.int32 else _dot_bfloat16
         return build(builder, args[0], _as_vector(context, builder, args[1], a, b), args[2])
 
     return sums(sums, a, b), emit
 
 
-@njit(inline="always")
-def six_rows(zero: Any, rows: Any, row: int, start: int, stop: int, panel: Any, out: Any) -> None:
-    """out (6, 64) = rows[row : row + 6, start:stop] @ panel[start:stop]; needs `NARROW_PRODUCTS`.
-
-    Both hold int32s. If `zero` is an int32 they are four bytes each, unsigned in `rows`; if it is a
-    float32, two bfloat16s. The sums fill 24 of the 32 registers.
-    """
-    s0 = s1 = s2 = s3 = s4 = s5 = full(zero, 64)
-    r0, r1, r2 = rows[row], rows[row + 1], rows[row + 2]
-    r3, r4, r5 = rows[row + 3], rows[row + 4], rows[row + 5]
-    for k in range(uint64(start), uint64(stop)):
-        v = load(panel, intp(k) * 64, 64)
-        s0, s1, s2 = _dot(s0, r0[k], v), _dot(s1, r1[k], v), _dot(s2, r2[k], v)
-        s3, s4, s5 = _dot(s3, r3[k], v), _dot(s4, r4[k], v), _dot(s5, r5[k], v)
-    store(out, 0, s0)
-    store(out, 64, s1)
-    store(out, 128, s2)
-    store(out, 192, s3)
-    store(out, 256, s4)
-    store(out, 320, s5)
-
-
 @intrinsic(prefer_literal=True)
 def extreme(_: Any, a: Any, greatest: Any) -> Any:
-    """The least of a float32 vector's lanes or, if `greatest` (a constant), the greatest."""
+    """Return the least of a float32 vector's lanes or, if `greatest` (a constant), the greatest."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         name = f"llvm.vector.reduce.{'fmax' if greatest.literal_value else 'fmin'}.v{a.lanes}f32"

@@ -8,16 +8,21 @@ from torch import Tensor
 
 from brgpu.kernels.smo import smo
 
-_MOST_PARTS = 200  # it ends the search where rounding keeps the tolerance out of reach
+_MAX_ROUNDS = 200  # it ends the search where rounding keeps the tolerance out of reach
 
 
 @dataclass
 class Margins:
-    """What an SVM f = <w, x> + b is asked to do, with each field of shape (n,).
+    """What an SVM f = <w, x> + b is asked to do on n examples.
 
     It minimises |w|^2 / 2 + sum_i cost_i slack_i, where f(x_i) >= target_i - slack_i for a
     positive example and f(x_i) <= target_i + slack_i for a negative one. The usual SVM has targets
     of +1 and -1. An infinite cost allows no slack.
+
+    Attributes:
+        positive: (n,) bool: whether each example is a positive.
+        target: (n,) float32 value that f should reach on a positive, or stay under on a negative.
+        cost: (n,) float32 price of a unit of slack, which is the usual C.
     """
 
     positive: Tensor
@@ -25,12 +30,13 @@ class Margins:
     cost: Tensor
 
     def limits(self) -> tuple[Tensor, Tensor]:
-        """The least and the greatest weight that the dual may give each example."""
+        """Return the least and the greatest weight that the dual may give each example."""
         low = torch.where(self.positive, 0.0, -self.cost)
-        return low, torch.where(self.positive, self.cost, 0.0)
+        high = torch.where(self.positive, self.cost, 0.0)
+        return low, high
 
     def loss(self, scores: Tensor) -> Tensor:
-        """sum_i cost_i slack_i, for the (n,) values of f."""
+        """Return sum_i cost_i slack_i, for the (n,) values of f."""
         slack = torch.where(self.positive, self.target - scores, scores - self.target)
         return (self.cost * slack)[slack > 0].sum()
 
@@ -38,10 +44,11 @@ class Margins:
 def solve_dual(
     gram: Tensor, margins: Margins, *, start: Tensor | None = None, tolerance: float = 1e-3
 ) -> tuple[Tensor, float]:
-    """The (n,) weights beta and the bias b of f(x) = sum_i beta_i k(x_i, x) + b.
+    """Return the (n,) weights beta and the bias b of f(x) = sum_i beta_i k(x_i, x) + b.
 
     Args:
         gram: (n, n) float32 kernel matrix.
+        margins: What f is asked to do.
         start: Weights of a similar problem, to go on from.
         tolerance: How far f may be from a margin that it should lie on.
     """
@@ -49,7 +56,8 @@ def solve_dual(
     beta = torch.zeros_like(low, dtype=torch.float64)
     if start is not None:  # scale the heavier side down, so that the weights sum to zero
         beta = start.double().clamp(low, high)
-        up, down = beta.clamp(min=0).sum(), -beta.clamp(max=0).sum()
+        up = beta.clamp(min=0).sum()
+        down = -beta.clamp(max=0).sum()
         beta *= torch.where(beta > 0, down / up, up / down).nan_to_num(0).clamp(max=1)
     return smo(gram, margins.target, low, high, beta, tolerance)
 
@@ -62,20 +70,21 @@ def solve_dual_in_parts(
     *,
     tolerance: float = 1e-3,
 ) -> tuple[Tensor, float]:
-    """`solve_dual` for a kernel matrix that is too large to hold, by decomposition.
+    """Do as `solve_dual` does, by decomposition, for a kernel matrix that is too large to hold.
 
     Each round solves for a working set of examples, and holds the other weights fixed. The set has
     the examples that lie on their margins, and those that are furthest from optimal.
 
     Args:
-        gram_of: From ascending rows to their own kernel matrix.
-        times_gram: From (n,) weights to their product with the whole kernel matrix.
+        gram_of: Takes ascending row numbers, and returns the kernel matrix of those examples.
+        times_gram: Takes (n,) weights, and returns their product with the whole kernel matrix.
+        margins, tolerance: As in `solve_dual`.
         size: The most rows that `gram_of` is asked for. It must not exceed n.
     """
     low, high = margins.limits()
     beta = torch.zeros_like(low)
     bias = 0.0
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_ROUNDS):
         slope = margins.target - times_gram(beta)
         rising = torch.where(beta < high, slope, -torch.inf)
         falling = torch.where(beta > low, -slope, -torch.inf)
