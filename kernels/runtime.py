@@ -1,17 +1,19 @@
 """What every op shares: compiling, threads, and the choice between its CPU and CUDA path."""
 
+import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, wraps
+from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import torch
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
@@ -66,8 +68,32 @@ def gpu_kernel(function: Callable[..., Any]) -> Any:
     return _Autotuned(triton.jit(function)) if tuned else triton.jit(function)
 
 
+def _digest_of_sources() -> str:
+    """Return a digest of all the source files in this folder."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("[!.]*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+_SOURCES = _digest_of_sources()
+
+
+class _NamedBySources(CompileResultCacheImpl):
+    """Puts the digest of the sources in the name of each file of cached machine code.
+
+    Numba watches only the file that defines a function. But the machine code also holds the
+    functions, vector operations and constants that it takes from the other files here.
+    """
+
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return f"{super().get_filename_base(fullname, abiflags)}.{_SOURCES}"
+
+
 class _OptionalCache(FunctionCache):
     """Numba's cache of machine code, in which a full or unreadable disk only costs time."""
+
+    _impl_class = _NamedBySources
 
     def load_overload(self, signature: object, context: object) -> object:
         with suppress(OSError):
