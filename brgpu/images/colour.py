@@ -56,14 +56,14 @@ def to_bytes(values: Samples, levels: Levels) -> NDArray[np.uint8]:
 
 
 def to_rgba(image: Image.Image) -> Image.Image:
-    """An 8-bit image in the mode RGBA."""
+    """Convert an 8-bit image to the mode RGBA."""
     if image.mode == "La":  # Pillow cannot convert it in one step
         image = image.convert("LA")
     return image if image.mode == "RGBA" else image.convert("RGBA")
 
 
 def on_white(image: Image.Image) -> Image.Image:
-    """An 8-bit image as a viewer shows it on a white page, in the mode RGB, L or CMYK."""
+    """Lay an 8-bit image on a white page. The result has the mode RGB, L or CMYK."""
     if image.has_transparency_data:
         image = to_rgba(image)
         page = Image.new("RGB", image.size, "white")

@@ -1,7 +1,8 @@
-"""Where one shot of a video ends and the next begins, judged from thumbnails of its frames.
+"""Where one shot of a video ends and the next begins, found from thumbnails of its frames.
 
 Footage is cut where it changes by much more than its motion did. That misses most changes of a
-slideshow, so a burst of change is judged again once it is over, by the pictures on either side.
+slideshow. So once a burst is over, which is a run of frames that each differ from the one before,
+the pictures on either side of it are compared too.
 """
 
 import statistics
@@ -47,10 +48,19 @@ class Cut(NamedTuple):
     first_of_new: float
 
 
-class _Look(NamedTuple):
+class _SmallFrame(NamedTuple):
+    """A frame as the cut finder keeps it.
+
+    Attributes:
+        time: The second at which it is shown.
+        thumbnail: Its pixels.
+        change: Its mean absolute difference from the frame before, in grey levels.
+        still_since: The second since which the picture has not changed.
+    """
+
     time: float
     thumbnail: Thumbnail
-    change: float  # since the look before
+    change: float
     still_since: float
 
 
@@ -69,8 +79,11 @@ def _edges(thumbnail: Thumbnail) -> NDArray[np.float64]:
 
 
 def _edge_distance(a: Thumbnail, b: Thumbnail, reach: int = 0) -> float:
-    """From 0 for the same edges to 1, whatever the brightness; the least over shifts to `reach`."""
-    height, width = a.shape[0] - 1 - 2 * reach, a.shape[1] - 1 - 2 * reach
+    """How far two frames' edges differ, from 0 to 1, whatever their brightness.
+
+    The frames are shifted against each other by up to `reach` pixels, and the best fit counts.
+    """
+    height, width = (side - 1 - 2 * reach for side in a.shape[:2])
     middle = _edges(a)[reach : reach + height, reach : reach + width]
     whole = _edges(b)
     noise = 0.1 * middle.size  # keeps nearly blank frames from differing by their rounding
@@ -102,23 +115,23 @@ def _is_mix(old: Thumbnail, between: list[Thumbnail], new: Thumbnail) -> bool:
     return bool(unexplained.max() < _UNEXPLAINED * _change(old, new))
 
 
-def _is_next_slide(old: _Look, jump: _Look, new: _Look) -> bool:
+def _is_next_slide(old: _SmallFrame, jump: _SmallFrame, new: _SmallFrame) -> bool:
     """Whether a single jump leads to another picture."""
     change = _change(old.thumbnail, new.thumbnail)
     if change < _STILL:
         return False
-    least = _REPEATED if old.time > old.still_since else _HELD
-    if jump.time - old.still_since >= least and new.change < _STILL:
+    least_seconds = _REPEATED if old.time > old.still_since else _HELD
+    if jump.time - old.still_since >= least_seconds and new.change < _STILL:
         return change > _VISIBLE or _edge_distance(old.thumbnail, new.thumbnail) > _OTHER_EDGES
     return _are_unrelated(old.thumbnail, new.thumbnail)
 
 
-def _is_transition(old: _Look, burst: list[_Look], new: _Look) -> bool:
-    """Whether a burst of several looks shows nothing but the way from one picture to another."""
+def _is_transition(old: _SmallFrame, burst: list[_SmallFrame], new: _SmallFrame) -> bool:
+    """Whether a burst of several frames shows nothing but the way from one picture to another."""
     seconds = burst[-1].time - burst[0].time
     if seconds > LONGEST_FADE or min(_contrast(old.thumbnail), _contrast(new.thumbnail)) < _BLANK:
         return False
-    between = [look.thumbnail for look in burst[:-1]]
+    between = [frame.thumbnail for frame in burst[:-1]]
     if max(old.change, new.change) >= _STILL:  # slow motion looks like a mix too
         is_other = not _has_faded(old, new) and _are_unrelated(old.thumbnail, new.thumbnail)
         return is_other and _is_mix(old.thumbnail, between, new.thumbnail)
@@ -128,41 +141,29 @@ def _is_transition(old: _Look, burst: list[_Look], new: _Look) -> bool:
         if burst[0].time - old.still_since < _REPEATED:  # motion in jerks has such pauses
             return _are_unrelated(old.thumbnail, new.thumbnail)
         return _edge_distance(old.thumbnail, new.thumbnail) > _SAME_EDGES
-    changes = [look.change for look in burst]
+    changes = [frame.change for frame in burst]
     is_steady = len(burst) > 2 and max(changes) < 2 * statistics.median(changes)
     return is_steady and seconds <= _LONGEST_PUSH and _are_unrelated(old.thumbnail, new.thumbnail)
 
 
 class CutFinder:
-    """Is shown a video's frames about twelve times a second, and says where the cuts are."""
+    """Finds the cuts in a video, given about twelve of its frames a second, in order."""
 
     def __init__(self) -> None:
         self._motion: deque[float] = deque([0.0], maxlen=5)
-        self._looks: deque[_Look] = deque(maxlen=48)  # more than the longest fade has
+        self._frames: deque[_SmallFrame] = deque(maxlen=48)  # more than the longest fade has
 
-    def see(self, time: float, thumbnail: Thumbnail, seconds: float) -> Cut | None:
+    def add_frame(self, time: float, thumbnail: Thumbnail, seconds: float) -> Cut | None:
         """Take the frame that is shown from `time` for `seconds`.
 
         Returns:
             A cut at this frame or up to `LONGEST_FADE` before it, if one has become plain. It
             replaces any cuts that were given for the time after its `last_of_old`.
         """
-        cut = None
-        if self._looks:
-            previous = self._looks[-1]
-            change = _change(previous.thumbnail, thumbnail)
-            is_cut = change > max(_CUT, _OVER_MOTION * statistics.median(self._motion))
-            self._motion.append(change)
-            still_since = previous.still_since if change < _STILL else time
-            self._looks.append(_Look(time, thumbnail, change, still_since))
-            cut = Cut(previous.time, time) if is_cut else self._cut_in_burst()
-            if cut and change < _STILL:  # quick slides are not motion
-                self._motion.extend([0.0] * 5)
-        else:
-            self._looks.append(_Look(time, thumbnail, 0.0, time))
+        cut = self._compare(time, thumbnail)
         if seconds >= STILL_FRAME:  # at a constant rate, this frame would come again
-            self._looks.append(self._looks[-1]._replace(change=0.0))
-            cut = self._cut_in_burst() or cut
+            self._frames.append(self._frames[-1]._replace(change=0.0))
+            cut = self._cut_in_last_burst() or cut
         return cut
 
     @property
@@ -170,38 +171,57 @@ class CutFinder:
         """Whether the latest frame differs visibly from the one before."""
         return self._motion[-1] > _VISIBLE
 
-    def _cut_in_burst(self) -> Cut | None:
-        """The cut in a burst of change that ended just before the latest look, if there is one."""
-        looks = list(self._looks)
-        peak = len(looks) - 2
-        while peak > 1 and looks[peak - 1].change > looks[peak].change:
+    def _compare(self, time: float, thumbnail: Thumbnail) -> Cut | None:
+        """Keep a frame, and find a cut at it or in the burst that it ends."""
+        if not self._frames:
+            self._frames.append(_SmallFrame(time, thumbnail, change=0.0, still_since=time))
+            return None
+        previous = self._frames[-1]
+        change = _change(previous.thumbnail, thumbnail)
+        is_cut = change > max(_CUT, _OVER_MOTION * statistics.median(self._motion))
+        self._motion.append(change)
+        still_since = previous.still_since if change < _STILL else time
+        self._frames.append(_SmallFrame(time, thumbnail, change, still_since))
+        cut = Cut(previous.time, time) if is_cut else self._cut_in_last_burst()
+        if cut and change < _STILL:  # quick slides are not motion
+            self._motion.extend([0.0] * 5)
+        return cut
+
+    def _cut_in_last_burst(self) -> Cut | None:
+        """The cut in a burst of change that ended just before the latest frame, if there is one."""
+        frames = list(self._frames)
+        peak = len(frames) - 2
+        while peak > 1 and frames[peak - 1].change > frames[peak].change:
             peak -= 1
         # A burst stands out from stillness, or from the slow zoom that slideshows add.
-        for least in (_STILL, max(looks[peak].change / _OVER_MOTION, _STILL / 3)):
-            if looks[-1].change < least <= looks[-2].change and (cut := _judge_burst(looks, least)):
-                while self._looks[0] is not looks[-2]:  # no later cut may reach back over this one
-                    self._looks.popleft()
+        for threshold in (_STILL, max(frames[peak].change / _OVER_MOTION, _STILL / 3)):
+            has_ended = frames[-1].change < threshold <= frames[-2].change
+            cut = _cut_in_burst(frames, threshold) if has_ended else None
+            if cut:
+                while self._frames[0] is not frames[-2]:  # no later cut reaches back past this
+                    self._frames.popleft()
                 return cut
         return None
 
 
-def _has_faded(look: _Look, beside: _Look) -> bool:
-    return _contrast(look.thumbnail) < _FADED * _contrast(beside.thumbnail)
+def _has_faded(frame: _SmallFrame, beside: _SmallFrame) -> bool:
+    """Whether a frame has lost most of the contrast that another has."""
+    return _contrast(frame.thumbnail) < _FADED * _contrast(beside.thumbnail)
 
 
-def _is_dip(look: _Look, new: _Look) -> bool:
-    """Whether a look is in the black or white middle of a fade, where little changes."""
-    is_brief = look.time - look.still_since < _REPEATED / 2
-    return is_brief and _has_faded(look, new)
+def _is_dip(frame: _SmallFrame, new: _SmallFrame) -> bool:
+    """Whether a frame is in the black or white middle of a fade, where little changes."""
+    is_brief = frame.time - frame.still_since < _REPEATED / 2
+    return is_brief and _has_faded(frame, new)
 
 
-def _judge_burst(looks: list[_Look], least: float) -> Cut | None:
-    """The cut, if any, in the looks before the last that each changed by `least` or more."""
-    *earlier, jump, new = looks
+def _cut_in_burst(frames: list[_SmallFrame], threshold: float) -> Cut | None:
+    """The cut, if any, in the frames before the last that each changed by `threshold` or more."""
+    *earlier, jump, new = frames
     burst = [jump]
     while len(earlier) > 1:
         is_in_fade = len(burst) > 1 and _is_dip(earlier[-1], new)
-        if earlier[-1].change < least and not is_in_fade:
+        if earlier[-1].change < threshold and not is_in_fade:
             break
         burst.insert(0, earlier.pop())
     if not earlier:

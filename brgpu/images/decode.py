@@ -59,7 +59,7 @@ log = logging.getLogger("brgpu")
 
 
 def check_size(pixels: int) -> None:
-    """Refuse a picture from its header."""
+    """Raise a `BrgpuError` if a picture has more pixels than `BRGPU_MAX_MEGAPIXELS` allows."""
     limit = number_from_environment("BRGPU_MAX_MEGAPIXELS", 1000)
     if pixels > limit * 1e6:
         raise BrgpuError(
@@ -68,17 +68,19 @@ def check_size(pixels: int) -> None:
 
 
 def refuse_raw(path: str) -> str:
-    """`path`, unless it is a camera's RAW file, of which Pillow would give the thumbnail."""
+    """Return `path`, or raise for a camera's RAW file, of which Pillow would give the thumbnail."""
     if os.path.splitext(path)[1].lower() in RAW_SUFFIXES:
         raise ImageError(path, "no decoder for camera RAW files")
     return path
 
 
 def _raw_mode(tile: "ImageFile._Tile") -> str:
+    """Pillow's name for the layout of a tile's bytes, such as "RGB;16B"."""
     return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
 
 
 def _is_deep_colour(image: Image.Image) -> bool:
+    """Whether a file that is not yet decoded holds 16-bit RGB or RGBA."""
     modes = [_raw_mode(tile) for tile in getattr(image, "tile", [])]
     return bool(modes) and all(mode.startswith("RGB") and ";16" in mode for mode in modes)
 
@@ -107,6 +109,11 @@ class Still:
     Args:
         image: From `open_image`, or one of the caller's, which is then not changed.
         file: What `open_image` was given, if it was used.
+
+    Attributes:
+        orientation: The EXIF orientation, 1 to 8, that `upright` applies.
+        size: The upright (width, height), in pixels.
+        profile: The declared colour space, or None for sRGB.
     """
 
     def __init__(self, image: Image.Image, file: IO[bytes] | None = None) -> None:
@@ -127,7 +134,8 @@ class Still:
     @property
     def raster(self) -> Raster:
         """The decoded samples."""
-        self._raster = self._raster or self._decode()
+        if self._raster is None:
+            self._raster = self._decode()
         return self._raster
 
     def _decode(self) -> Raster:
@@ -146,10 +154,13 @@ class Still:
         and a HEIC from its thumbnail if that is large enough.
         """
         wanted = fit(self.size) if fit else self.size
-        if self.orientation > 4:
+        if self.orientation > 4:  # these swap width and height
             wanted = wanted[::-1]
         drafted = self.image.draft(None, wanted) if self.file else None
-        image = to_srgb(self.raster.resized(wanted, drafted[1] if drafted else None), self.profile)
+        region = (
+            drafted[1] if drafted else None
+        )  # the part of the reduced image that is not padding
+        image = to_srgb(self.raster.resized(wanted, region), self.profile)
         return image.transpose(_TURNS[self.orientation]) if self.orientation > 1 else image
 
 
@@ -190,16 +201,17 @@ def decoding(path: str) -> Iterator[Still]:
     """Open a file for its pixels. Whatever fails within the block becomes an `ImageError`."""
     with _reading(path) as file:
         image = _header(file)
-        with _huge_lock if image.width * image.height > _HUGE else nullcontext():
+        pixels = image.width * image.height
+        with _huge_lock if pixels > _HUGE else nullcontext():
             source = file
             if isinstance(image, ImageFile.ImageFile) and image.format == "JPEG":
                 file.seek(0)
-                source = image.fp = io.BytesIO(jpeg.with_end(file.read()))
+                source = io.BytesIO(jpeg.with_end(file.read()))
+                image.fp = source
             try:
                 yield Still(image, source)
             except MemoryError:
-                megapixels = image.width * image.height / 1e6
-                raise BrgpuError(f"not enough memory for {megapixels:,.0f} megapixels") from None
+                raise BrgpuError(f"not enough memory for {pixels / 1e6:,.0f} megapixels") from None
 
 
 def note_further_frames(path: str, image: Image.Image) -> None:

@@ -51,7 +51,9 @@ class UnusualTiff(Image.Image):
     def samples(self) -> Samples:
         """Decode the first page."""
         values = self._page.asarray()
-        values = np.atleast_3d(np.moveaxis(values, 0, -1) if self._page.axes == "SYX" else values)
+        if self._page.axes == "SYX":  # the channels come first
+            values = np.moveaxis(values, 0, -1)
+        values = np.atleast_3d(values)
         if values.ndim > 3 or values.shape[2] > 4 or values.dtype.kind not in "buif":
             raise BrgpuError(f"{values.dtype} samples of shape {values.shape} are not a picture")
         return values
@@ -105,6 +107,7 @@ def _colour_info(name: str, file: IO[bytes]) -> dict[str, object]:
 
 
 def _is_deep_and_planar(image: Image.Image) -> bool:
+    """Whether a TIFF stores channels of over 8 bits one after another, which Pillow misreads."""
     tags = getattr(image, "tag_v2", {})
     planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
     return planar and max(tags.get(ExifTags.Base.BitsPerSample, (8,))) > 8
@@ -117,10 +120,11 @@ def open_image(file: IO[bytes]) -> Image.Image:
     for name in readable_formats():
         file.seek(0)
         with suppress(SyntaxError, IndexError, TypeError, struct.error):  # Pillow's "not mine"
-            if image := _open_as(name, file, start):
+            image = _open_as(name, file, start)
+            if image is not None:
                 image.info.update(_colour_info(name, file).items())
                 return UnusualTiff(file) if _is_deep_and_planar(image) else image
-    if start[:2] in (b"II", b"MM"):
+    if start[:2] in (b"II", b"MM"):  # TIFF's two byte orders
         return UnusualTiff(file)
     if start[4:10] in (b"ftyphe", b"ftypmi") and "HEIF" not in readable_formats():
         raise BrgpuError("no decoder for HEIC; install brgpu's 'heic' extra")

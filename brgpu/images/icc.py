@@ -60,15 +60,16 @@ def rgb_profile(primaries: Primaries, curve: Floats) -> bytes:
 
 
 def _read_curve(tag: bytes) -> Floats:
+    """(256,): the light at each of `LEVELS`, from a table, a gamma or a parametric curve."""
     if tag.startswith(b"curv"):
         table = np.frombuffer(tag, ">u2", int.from_bytes(tag[8:12]), 12)
         if len(table) < 2:
             return LEVELS ** (table[0] / 256 if len(table) else 1)
         return np.interp(LEVELS, np.linspace(0, 1, len(table)), table / 65535)
-    gamma, *others = np.frombuffer(tag, ">i4", (len(tag) - 12) // 4, 12) / 65536
-    if not others:
+    gamma, *parameters = np.frombuffer(tag, ">i4", (len(tag) - 12) // 4, 12) / 65536
+    if not parameters:
         return np.asarray(LEVELS**gamma)
-    a, b, c, d = others  # section 10.18, function 3; the rest are not sRGB's
+    a, b, c, d = parameters  # section 10.18, function 3; the rest are not sRGB's
     return np.where(d <= LEVELS, np.abs(a * LEVELS + b) ** gamma, c * LEVELS)
 
 
@@ -80,10 +81,10 @@ def is_srgb(profile: bytes) -> bool:
             name: memoryview(profile)[offset : offset + size]
             for name, offset, size in struct.iter_unpack(">4sII", entries)
         }
-        grey = profile[16:20] == b"GRAY"
-        curves = [_read_curve(bytes(tags[name])) for name in ([b"kTRC"] if grey else _CURVES)]
-        errors = [curve - SRGB_CURVE for curve in curves]
-        if not grey:
+        is_grey = profile[16:20] == b"GRAY"
+        curve_names = [b"kTRC"] if is_grey else _CURVES
+        errors = [_read_curve(bytes(tags[name])) - SRGB_CURVE for name in curve_names]
+        if not is_grey:
             colourants = [np.frombuffer(tags[name], ">i4", 3, 8) / 65536 for name in _COLOURANTS]
             errors.append(colourants - _colourants(SRGB))
     except (KeyError, ValueError, struct.error):

@@ -18,7 +18,7 @@ from PIL import Image
 from brgpu.images import video
 from brgpu.images.colour import to_rgba
 from brgpu.images.decode import Fit, Still, decoding
-from brgpu.images.isobmff import Heif, Item
+from brgpu.images.isobmff import Box, Heif, Item
 from brgpu.images.jpeg import read_coded_image
 from brgpu.images.load import Photo, photo_of
 from brgpu.images.metadata import date_taken
@@ -27,6 +27,7 @@ from brgpu.images.walk import is_video
 
 # The decoder's set-up, the size, and the cropping, turning and mirroring.
 _SHAPING_PROPERTIES = (b"hvcC", b"av1C", b"ispe", b"clap", b"irot", b"imir")
+_NO_ROTATION = Box(b"irot", b"\0")
 _Parts = Iterator[bytes | memoryview]
 
 
@@ -56,7 +57,7 @@ def _jpeg_parts(file: IO[bytes]) -> _Parts:
 def _heif_parts(items: list[Item]) -> _Parts:
     for item in items:
         for box in sorted(item.properties):
-            if box.kind in _SHAPING_PROPERTIES and box != (b"irot", b"\0"):
+            if box.kind in _SHAPING_PROPERTIES and box != _NO_ROTATION:
                 yield box.kind + box.body
         yield item.data
 
@@ -81,9 +82,10 @@ def _sample_parts(raster: Raster) -> _Parts:
 def _parts(still: Still) -> _Parts:
     if still.file and still.image.format == "JPEG":
         return _jpeg_parts(still.file)
-    is_heif = still.image.format in ("AVIF", "HEIF")
-    if still.file and is_heif and (items := Heif(still.file).items()):
-        return _heif_parts(items)
+    if still.file and still.image.format in ("AVIF", "HEIF"):
+        items = Heif(still.file).items()
+        if items:
+            return _heif_parts(items)
     return _sample_parts(still.raster)
 
 
@@ -101,7 +103,7 @@ def _identity(still: Still) -> Identity:
 
 
 def pixel_digest(image: Image.Image) -> bytes:
-    """16 bytes that name the samples, orientation and colour space of an image in memory.
+    """Return 16 bytes that name the samples, orientation and colour space of an image in memory.
 
     The image has the same digest when it is saved as an 8-bit PNG, but not as a JPEG.
     """
@@ -109,7 +111,7 @@ def pixel_digest(image: Image.Image) -> bytes:
 
 
 def identify(path: str) -> Identity:
-    """The identity of a still or a video. A whole JPEG, HEIC or AVIF file is not decoded.
+    """Find the identity of a still or a video. A whole JPEG, HEIC or AVIF file is not decoded.
 
     Raises:
         ImageError: The file cannot be read.
@@ -121,7 +123,7 @@ def identify(path: str) -> Identity:
 
 
 def load_identified(path: str, fit: Fit) -> tuple[Photo, Identity]:
-    """The results of `load_image` and `identify` for a still, which is decoded once.
+    """Return the results of `load_image` and `identify` for a still, which is decoded once.
 
     Raises:
         ImageError: The file cannot be read.

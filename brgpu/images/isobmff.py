@@ -36,7 +36,9 @@ class _Fields(io.BytesIO):
         self.flags = self.number(3)
 
     def number(self, size: int) -> int:
-        if len(data := self.read(size)) < size:
+        """Read the next field, an unsigned number of `size` bytes."""
+        data = self.read(size)
+        if len(data) < size:
             raise OSError("its header is damaged")
         return int.from_bytes(data)
 
@@ -44,7 +46,7 @@ class _Fields(io.BytesIO):
 def _boxes(file: IO[bytes], only: bytes | None = None) -> Iterator[Box]:
     while len(header := file.read(8)) == 8:
         length = int.from_bytes(header[:4]) - 8
-        if length == -7:  # the size follows in 64 bits
+        if header[:4] == b"\0\0\0\1":  # the size follows in 64 bits
             length = int.from_bytes(file.read(8)) - 16
         if length < 0:  # it runs to the end of the file, as only coded data does
             return
@@ -82,7 +84,12 @@ def jp2_header(file: IO[bytes]) -> list[Box]:
 
 
 class Heif:
-    """The primary image of a HEIC or AVIF file. Thumbnails, depth and gain maps are not in it."""
+    """The primary image of a HEIC or AVIF file. Thumbnails, depth and gain maps are not in it.
+
+    A file is made of numbered items. Its `meta` box says which is the primary one (`pitm`), and
+    gives their properties (`iprp`), their references to each other (`iref`) and where their bytes
+    are (`iloc`).
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -97,10 +104,10 @@ class Heif:
         properties = {}
         for fields in (_Fields(box.body) for box in boxes if box.kind == b"ipma"):
             size = 2 if fields.flags & 1 else 1
-            essential = 1 << 8 * size - 1
+            flag_bit = 1 << (8 * size - 1)  # marks a property as essential; the rest is its place
             for _ in range(fields.number(4)):
                 item = fields.number(4 if fields.version else 2)
-                places = [fields.number(size) % essential for _ in range(fields.number(1))]
+                places = [fields.number(size) % flag_bit for _ in range(fields.number(1))]
                 properties[item] = [listed[place - 1] for place in places if place]
         return properties
 

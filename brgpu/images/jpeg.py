@@ -25,17 +25,30 @@ _END = bytes([0xFF, _END_OF_IMAGE])
 # Arbitrary data after each restart marker, since a decoder may be waiting for any of them.
 _NOISE = b"".join(bytes(range(97, 255, 3)) + bytes([0xFF, 0xD0 + n]) for n in range(8))
 _LEAST_SHARE = 0.95
+# Fields of `Scan.frame` and `Scan.header`.
+_FRAME_COMPONENTS = slice(7, None, 3)
+_FRAME_SAMPLING = slice(8, None, 3)  # the low four bits are a component's vertical factor
+_SCAN_COMPONENTS = slice(1, -3, 2)
+_SCAN_FREQUENCIES = slice(-3, -1)  # the first and the last
 
 
 @dataclass(frozen=True)
 class Scan:
-    """One pass over the image, with all that is needed to decode it."""
+    """One pass over the image, with all that is needed to decode it.
 
-    frame: bytes  #: the frame's type, then its header
-    tables: bytes  #: the tables in force, in an order that does not depend on the file's
+    Attributes:
+        frame: The frame's marker, followed by its header.
+        tables: The tables in force, in an order that does not depend on the file's.
+        header: The scan's header.
+        data: The entropy-coded data.
+        end: The offset in the file just past the data.
+    """
+
+    frame: bytes
+    tables: bytes
     header: bytes
     data: memoryview
-    end: int  #: the offset in the file just past the data
+    end: int
 
 
 @dataclass(frozen=True)
@@ -104,14 +117,15 @@ def read_coded_image(content: bytes) -> CodedImage:
 
 def _missing_coefficients(scans: list[Scan], frame: bytes) -> set[tuple[int, int]]:
     """The (component, frequency) pairs of which no scan has given even the first bits."""
-    missing = set(product(frame[7::3], range(64)))
+    missing = set(product(frame[_FRAME_COMPONENTS], range(64)))
     for scan in scans:
-        first, last = scan.header[-3:-1] if frame[0] in _PROGRESSIVE else (0, 63)
-        missing -= set(product(scan.header[1:-3:2], range(first, last + 1)))
+        first, last = scan.header[_SCAN_FREQUENCIES] if frame[0] in _PROGRESSIVE else (0, 63)
+        missing -= set(product(scan.header[_SCAN_COMPONENTS], range(first, last + 1)))
     return missing
 
 
 def _block_means(content: bytes) -> NDArray[np.uint8]:
+    """Decode at an eighth of the size, where each pixel is the mean of one block."""
     with JpegImagePlugin.JpegImageFile(io.BytesIO(content)) as image:
         image.draft(None, (1, 1))
         return np.atleast_3d(np.asarray(image))
@@ -123,7 +137,10 @@ def _share_held(content: bytes, scans: list[Scan]) -> float:
     A progressive file holds it all once every frequency has been sent, as later scans only add
     precision. Otherwise the data ends at the first block that changes when noise follows it.
     """
-    if not scans or _missing_coefficients(scans, frame := scans[0].frame):
+    if not scans:
+        return 0
+    frame = scans[0].frame
+    if _missing_coefficients(scans, frame):
         return 0
     if not _missing_coefficients(scans[:-1], frame):
         return 1
@@ -131,9 +148,8 @@ def _share_held(content: bytes, scans: list[Scan]) -> float:
     if not changed.any():
         return 1
     height, width = changed.shape
-    step = max(
-        sampling & 15 for sampling in frame[8::3]
-    )  # rows of blocks are coded this many at once
+    # Rows of blocks are coded this many at once.
+    step = max(sampling & 15 for sampling in frame[_FRAME_SAMPLING])
     top = int(changed.any(1).argmax()) // step * step
     left = int(changed[top : top + step].any(0).argmax())
     return (top + min(step, height - top) * left / width) / height
@@ -150,7 +166,8 @@ def with_end(content: bytes) -> bytes:
     content = content.rstrip(b"\0\xff")  # an interrupted copy may be filled up with either
     scans = read_coded_image(content).scans
     content = content[: scans[-1].end] if scans else content
-    if (share := _share_held(content, scans)) < _LEAST_SHARE:
+    share = _share_held(content, scans)
+    if share < _LEAST_SHARE:
         held = f": it holds {int(share * 100)}% of its rows" if share else ""
         raise OSError(f"image file is truncated{held}")
     return content + _END

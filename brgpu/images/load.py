@@ -34,21 +34,48 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class Photo:
-    """A loaded image."""
+    """A loaded image.
 
-    pixels: Tensor  #: (3, H, W) uint8, upright, on the CPU
-    size: Size  #: upright (width, height) of the original
+    Attributes:
+        pixels: (3, H, W) uint8 sRGB, upright, on the CPU. It may be smaller than the original.
+        size: The (width, height) of the upright original, in pixels.
+        path: The file that it came from, if any.
+        drawn: Whether brgpu drew it, as it does contact sheets and photos with boxes.
+    """
+
+    pixels: Tensor
+    size: Size
     path: str | None = None
-    drawn: bool = False  #: whether it is one of brgpu's own exports
+    drawn: bool = False
 
     def to_pil(self) -> Image.Image:
-        """The pixels as a PIL image."""
+        """Return the pixels as an RGB PIL image."""
         return Image.fromarray(self.pixels.permute(1, 2, 0).numpy())
 
 
 @dataclass(frozen=True)
 class Crop:
-    """A part of an image: x0, y0, x1, y1 in its upright original pixels."""
+    """A rectangular part of an image, which can be used wherever an image can.
+
+    The image is not read until the crop is used.
+
+    Attributes:
+        image: A path, a search hit, a PIL image, a (C, H, W) tensor, an (H, W, C) array or
+            another crop.
+        box: (x0, y0, x1, y1) in pixels of the upright original, counted from its top left corner.
+            The corners are rounded to whole pixels and clipped to the image. As in a slice, x1
+            and y1 are left out.
+
+    Raises:
+        BrgpuError: The box is not four finite numbers or, once it is used, holds no pixel.
+
+    Example:
+        >>> import brgpu, torch
+        >>> from brgpu.images.load import load_image
+        >>> image = torch.zeros(3, 100, 200)
+        >>> load_image(brgpu.Crop(image, (150, 10, 250, 40))).size
+        (50, 30)
+    """
 
     image: ImageLike
     box: Sequence[float]
@@ -60,7 +87,13 @@ class Crop:
 
 @dataclass(frozen=True)
 class Moment:
-    """The frame that a video shows at `time` seconds. It can be used wherever an image can."""
+    """One frame of a video, which can be used wherever an image can.
+
+    Attributes:
+        path: The video file.
+        time: The second at which a player shows the frame.
+        shot: The stretch from one cut to the next that holds the frame, if that is known.
+    """
 
     path: str
     time: float
@@ -99,7 +132,9 @@ def _as_array(tensor: Tensor) -> NDArray[np.generic]:
     if tensor.is_meta or tensor.is_nested:
         raise BrgpuError(f"A {'meta' if tensor.is_meta else 'nested'} tensor is not an image.")
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # NumPy has no bfloat16
+    return tensor.numpy(force=True)
 
 
 def _from_array(source: Tensor | NDArray[np.generic]) -> Image.Image:
@@ -108,15 +143,18 @@ def _from_array(source: Tensor | NDArray[np.generic]) -> Image.Image:
     shape = values.shape
     if values.dtype.kind not in "buif":
         raise BrgpuError(f"An image holds real numbers, not {values.dtype}.")
-    if values.ndim == 3 and shape[0] <= 4 and (is_tensor or shape[2] > 4):
+    channels_come_first = values.ndim == 3 and shape[0] <= 4 and (is_tensor or shape[2] > 4)
+    if channels_come_first:
         values = np.moveaxis(values, 0, -1)
-    if not values.size or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] <= 4)):
+    has_image_shape = values.ndim == 2 or (values.ndim == 3 and values.shape[2] <= 4)
+    if not (values.size and has_image_shape):
         raise BrgpuError(f"An image has the shape (C, H, W), (H, W, C) or (H, W), not {shape}.")
     raster = Raster(np.atleast_3d(values))
     return raster.resized(raster.size)
 
 
 def _from_memory(source: object) -> Still:
+    """Take any image but a still's file: a PIL image, a video's frame, a crop or an array."""
     if isinstance(source, Image.Image):
         if not source.width * source.height:
             raise BrgpuError(f"An image of {source.width}x{source.height} pixels is empty.")
@@ -151,7 +189,17 @@ def photo_of(still: Still, path: str, fit: Fit | None) -> Photo:
 
 
 def load_image(source: ImageLike, fit: Fit | None = None) -> Photo:
-    """Load one image, at the size that `fit` asks for. A bad file raises `ImageError`."""
+    """Load one image as a viewer shows it: upright, in sRGB, on a white page.
+
+    Args:
+        source: The image. A `Photo` is returned as it is.
+        fit: Gives the wanted (width, height) for the upright original's, as `longest_side` does.
+            Without it, the image keeps its size.
+
+    Raises:
+        ImageError: The file cannot be read.
+        BrgpuError: `source` is not an image.
+    """
     if isinstance(source, Photo):
         return source
     path = os.fspath(source) if is_path(source) else None
@@ -163,7 +211,7 @@ def load_image(source: ImageLike, fit: Fit | None = None) -> Photo:
 
 
 def image_size(source: ImageLike) -> Size:
-    """The upright (width, height); of a file, from its header."""
+    """Return the upright (width, height) in pixels. Of a file, only the header is read."""
     if is_still_file(source):
         with opened(os.fspath(source)) as image:
             return upright_size(image)
@@ -171,9 +219,13 @@ def image_size(source: ImageLike) -> Size:
 
 
 def longest_side(pixels: int, *, enlarge: bool = False, least: int = 1, multiple: int = 1) -> Fit:
-    """A `Fit` to at most (or, with `enlarge`, exactly) `pixels` on the longer side.
+    """Make a `Fit` that shrinks an image and keeps its proportions.
 
-    Each side is then raised to `least` and rounded to a `multiple`.
+    Args:
+        pixels: The greatest length of the longer side.
+        enlarge: Whether a smaller image grows to that length.
+        least: A side that would be shorter than this is stretched to it.
+        multiple: Each side is then rounded to a multiple of this.
     """
 
     def fit(size: Size) -> Size:
@@ -185,7 +237,7 @@ def longest_side(pixels: int, *, enlarge: bool = False, least: int = 1, multiple
 
 
 def as_list(sources: Any) -> list[Any]:
-    """One source or many, as a list. A 4-D tensor or array is a batch."""
+    """Return one image or query, or many, as a list. A 4-D tensor or array is a batch."""
     if sources is None:
         return []
     if isinstance(sources, bytes | bytearray):  # not a list of numbers

@@ -30,7 +30,7 @@ def orientation(image: Image.Image) -> int:
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
-    """(width, height) as a viewer shows it."""
+    """Return the (width, height) at which a viewer shows an image."""
     return image.size[::-1] if orientation(image) > 4 else image.size
 
 
@@ -38,7 +38,8 @@ def _stated_dates(image: Image.Image) -> Iterator[object]:
     for tag in _EXIF_DATES:
         yield exif_value(image, tag, ExifTags.IFD.Exif)
         yield exif_value(image, tag)  # where TIFF/EP puts it
-    if isinstance(xmp := image.info.get("xmp"), bytes):
+    xmp = image.info.get("xmp")
+    if isinstance(xmp, bytes):
         for name in _XMP_DATES:
             if found := re.search(name + rb"""(?:=["']|>)([^"'<]*)""", xmp):
                 yield found[1].decode("latin-1")
@@ -54,7 +55,10 @@ def _parse_date(text: str) -> datetime:
 def date_taken(image: Image.Image) -> str | None:
     """When an image was taken by the camera's clock, as "YYYY-MM-DDTHH:MM:SS", or None."""
     for text in _stated_dates(image):
+        if not isinstance(text, str):
+            continue
         with suppress(ValueError, OverflowError):
-            if isinstance(text, str) and (date := _parse_date(text)).year >= _FIRST_PHOTOGRAPH:
+            date = _parse_date(text)
+            if date.year >= _FIRST_PHOTOGRAPH:
                 return date.isoformat()
     return None

@@ -12,6 +12,7 @@ were chosen on edited copies of VOC 2007 train, and on drawn slides, pages and c
 """
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +32,9 @@ _COSINES = np.cos(np.pi * np.arange(3, 17)[:, None] * _CENTRES) * np.sin(np.pi *
 _FAINT = 0.02  # grey levels; a smaller coefficient counts as negative, so blank areas are stable
 
 # How many signs may differ between copies. Unrelated photos differ in 96, and pages of text in 80.
-_MOST_FLIPS = 44
-_ALIGNED_FLIPS = 24  # if neither is trimmed
-_MARKED_FLIPS = 14  # if one has a caption or a watermark
+_MOST_SIGNS = 44
+_MOST_SIGNS_ALIGNED = 24  # if neither is trimmed
+_MOST_SIGNS_MARKED = 14  # if one has a caption or a watermark
 _ROUNDING = 0.5  # grey levels: the most that rounding adds to the median difference between cells
 _NOISE = 3  # grey levels by which a cell differs between the frames of a still view
 _SORTS = 64
@@ -47,8 +48,12 @@ _BLOCK = 16_384  # pairs that are compared at a time
 def _mark_places() -> NDArray[np.bool_]:
     """(6, 64): the cells that one caption or watermark may cover."""
     places = np.zeros((6, _GRID, _GRID), bool)
-    places[0, 0] = places[1, -1] = True
-    places[2, :2, :2] = places[3, :2, -2:] = places[4, -2:, :2] = places[5, -2:, -2:] = True
+    top_or_left = slice(None, 2)
+    bottom_or_right = slice(-2, None)
+    places[0, 0] = True  # the top row
+    places[1, -1] = True  # the bottom row
+    for place, corner in enumerate(product((top_or_left, bottom_or_right), repeat=2), 2):
+        places[place][corner] = True
     return places.reshape(6, -1)
 
 
@@ -57,12 +62,13 @@ _UNMARKED = ~_MARK_PLACES.any(0)
 
 
 def perceptual_hash(image: Image.Image) -> bytes:
-    """`HASH_BYTES` bytes that describe an upright RGB picture of any size and proportions."""
+    """Describe an upright RGB picture of any size and proportions in `HASH_BYTES` bytes."""
     thumbnail = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=3.0)
     pixels = np.asarray(thumbnail, np.float64)
     grey = pixels @ _LUMA
     tint = pixels[..., ::2] - grey[..., None]  # red and blue, less the brightness
-    half, cell = _SIDE // 2, _SIDE // _GRID
+    half = _SIDE // 2
+    cell = _SIDE // _GRID
     colour = tint.reshape(2, half, 2, half, 2).mean((1, 3)) / 2
     cells = grey.reshape(_GRID, cell, _GRID, cell).mean((1, 3))
     detail = _COSINES @ (grey - grey.mean()) @ _COSINES.T
@@ -83,7 +89,7 @@ def unchanged_share(a: bytes, b: bytes) -> float:
     return float((np.abs(after - before) <= _NOISE).mean())
 
 
-def _flips(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _hamming_distance(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """The Hamming distances between (..., 24) packed signs."""
     counts = np.bitwise_count(a.view(np.uint64) ^ b.view(np.uint64))
     return counts[..., 0] + counts[..., 1] + counts[..., 2]
@@ -118,9 +124,9 @@ def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.b
     tone = np.sqrt(np.square(toned[:, _UNMARKED]).mean(1))
     # A trim disturbs most cells, whereas an animal or another line of text disturbs a few.
     trim = np.maximum(0, np.median(errors[:, _UNMARKED], axis=1) - _ROUNDING)
-    flips = _flips(a["signs"], b["signs"])
+    differing_signs = _hamming_distance(a["signs"], b["signs"])
     is_light = (tone <= 4 + 1.5 * contrast) & (trim <= 0.5 + 0.2 * contrast)
-    same_detail = flips <= _ALIGNED_FLIPS + 20 * trim
+    same_detail = differing_signs <= _MOST_SIGNS_ALIGNED + 20 * trim
 
     colours = np.stack([a["colour"], b["colour"]]).astype(np.float32)
     saturation = np.minimum(np.abs(colours).max((0, 2)), contrast)  # none for a flat picture
@@ -132,11 +138,11 @@ def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.b
     in_one_place = ~(unexplained[:, None] & ~_MARK_PLACES).any(2).all(1)
     # Where the middle is blank, writing at the edge is the picture's content, and not a mark.
     has_middle = cells.reshape(-1, _GRID, _GRID)[:, 2:-2, 2:-2].std((1, 2)) > 2
-    only_marked = in_one_place & has_middle & (flips <= _MARKED_FLIPS)
+    only_marked = in_one_place & has_middle & (differing_signs <= _MOST_SIGNS_MARKED)
     return is_light & same_detail & same_colour & (only_marked | ~unexplained.any(1))
 
 
-def _confirmed(
+def _compare_pairs(
     a: NDArray[np.void], b: NDArray[np.void], rows: NDArray[np.intp], columns: NDArray[np.intp]
 ) -> NDArray[np.bool_]:
     """Whether each `a[rows[i]]` is a copy of `b[columns[i]]`."""
@@ -156,14 +162,17 @@ def are_copies(a: Sequence[bytes], b: Sequence[bytes]) -> NDArray[np.bool_]:
     Returns:
         (len(a), len(b)) bool. Swapping the arguments transposes it.
     """
-    first, second = _parse(a), _parse(b)
+    first = _parse(a)
+    second = _parse(b)
     copies = np.zeros((len(a), len(b)), bool)
     step = max(1, 64 * _BLOCK // max(1, len(b)))
     for start in range(0, len(a), step):
-        flips = _flips(first["signs"][start : start + step, None], second["signs"])
-        rows, columns = np.nonzero(flips <= _MOST_FLIPS)
+        differing_signs = _hamming_distance(
+            first["signs"][start : start + step, None], second["signs"]
+        )
+        rows, columns = np.nonzero(differing_signs <= _MOST_SIGNS)
         rows += start
-        copies[rows, columns] = _confirmed(first, second, rows, columns)
+        copies[rows, columns] = _compare_pairs(first, second, rows, columns)
     return copies
 
 
@@ -189,24 +198,28 @@ def copy_groups(hashes: Sequence[bytes]) -> list[int]:
     Returns:
         A group number for each hash. Groups are numbered from 0, in order of first appearance.
     """
-    distinct = {value: row for row, value in enumerate(sorted(set(hashes)))}
-    parsed = _parse(list(distinct))
+    row_of = {value: row for row, value in enumerate(sorted(set(hashes)))}
+    parsed = _parse(list(row_of))
     signs = np.ascontiguousarray(parsed["signs"])
     bits = np.unpackbits(signs, axis=1)
     groups = np.arange(len(parsed))
-    patience = np.full(len(parsed), max(8, _MOST_FAILURES // max(1, len(parsed))))
+    tries_left = np.full(len(parsed), max(8, _MOST_FAILURES // max(1, len(parsed))))
     generator = np.random.default_rng(0)
     for _ in range(_SORTS):
+        # Sort by 64 of the signs, drawn at random, which brings similar hashes together.
         chosen = bits.take(generator.permutation(_BITS)[:64], axis=1)
         order = np.packbits(chosen, axis=1).view(">u8")[:, 0].argsort(kind="stable")
         ordered = signs[order]
         for gap in range(1, _NEIGHBOURS + 1):
-            a, b = order[:-gap], order[gap:]
-            near = (_flips(ordered[:-gap], ordered[gap:]) <= _MOST_FLIPS) & (groups[a] != groups[b])
-            near &= patience[a] > 0
-            a, b = a[near], b[near]
-            copies = _confirmed(parsed, parsed, a, b)
-            patience[a[~copies]] -= 1
+            a = order[:-gap]
+            b = order[gap:]
+            is_candidate = _hamming_distance(ordered[:-gap], ordered[gap:]) <= _MOST_SIGNS
+            is_candidate &= groups[a] != groups[b]
+            is_candidate &= tries_left[a] > 0
+            a = a[is_candidate]
+            b = b[is_candidate]
+            copies = _compare_pairs(parsed, parsed, a, b)
+            tries_left[a[~copies]] -= 1
             _join(groups, a[copies], b[copies])
     numbers: dict[int, int] = {}
-    return [numbers.setdefault(groups[distinct[value]], len(numbers)) for value in hashes]
+    return [numbers.setdefault(groups[row_of[value]], len(numbers)) for value in hashes]

@@ -40,13 +40,15 @@ class _Spliced(io.RawIOBase):
         self._position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._length)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._length}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
         end = self._length if size < 0 else min(self._position + size, self._length)
         data = self._head[self._position : end]
-        if (left := end - self._position - len(data)) > 0:
+        left = end - self._position - len(data)
+        if left > 0:
             self._file.seek(self._position + len(data) + self._shift)
             data += self._file.read(left)
         self._position += len(data)
@@ -55,9 +57,12 @@ class _Spliced(io.RawIOBase):
 
 def _chunks(file: IO[bytes]) -> Iterator[_Chunk]:
     start = file.seek(len(SIGNATURE))
-    while len(header := file.read(8)) == 8 and header[4:].isalpha() and header[4:] != b"IEND":
+    while len(header := file.read(8)) == 8:
+        kind = header[4:]
+        if kind == b"IEND" or not kind.isalpha():
+            return
         end = start + 12 + int.from_bytes(header[:4])
-        yield _Chunk(header[4:], start, end)
+        yield _Chunk(kind, start, end)
         start = file.seek(end)
 
 
@@ -72,13 +77,15 @@ def _inflate(data: bytes) -> bytes:
 
 def _text(kind: bytes, body: bytes) -> dict[str, object]:
     name, _, value = body.partition(b"\0")
-    if (keyword := name.decode("latin-1")) not in _KEYWORDS:
+    keyword = name.decode("latin-1")
+    if keyword not in _KEYWORDS:
         return {}
     if kind == b"zTXt":
         value = _inflate(value[1:])
     elif kind == b"iTXt":
         _language, _translation, text = value[2:].split(b"\0", 2)
-        value = _inflate(text) if value[0] else text
+        is_compressed = value[0]
+        value = _inflate(text) if is_compressed else text
     return {"xmp": value} if keyword.endswith("xmp") else {keyword: value.decode("latin-1")}
 
 

@@ -15,7 +15,8 @@ from brgpu.images.metadata import exif_value
 
 _ADOBE_RGB = Primaries((0.64, 0.33), (0.21, 0.71), (0.15, 0.06))
 _P3 = Primaries((0.680, 0.320), (0.265, 0.690), (0.150, 0.060))
-# ITU-T H.273, table 2. The codes that are not here are shown as sRGB.
+# CICP are the numbers by which videos and newer stills name a colour space (ITU-T H.273).
+# These are from its table 2. The codes that are not here are shown as sRGB.
 _CICP_PRIMARIES = {
     9: Primaries((0.708, 0.292), (0.170, 0.797), (0.131, 0.046)),  # BT.2020
     11: _P3._replace(white=(0.314, 0.351)),
@@ -32,9 +33,14 @@ _CACHED = 16
 
 @dataclass(frozen=True)
 class Profile:
-    """A colour space other than sRGB."""
+    """A colour space other than sRGB.
 
-    name: bytes  #: from what the file declares alone, since it is part of a picture's digest
+    Attributes:
+        name: It depends only on what the file declares, since it is part of a picture's digest.
+        icc: An ICC profile of the space.
+    """
+
+    name: bytes
     icc: bytes
 
 
@@ -133,7 +139,7 @@ def _transform(profile: Profile) -> ImageCms.ImageCmsTransform | None:
 
 
 def to_srgb(image: Image.Image, profile: Profile | None) -> Image.Image:
-    """An opaque 8-bit image in the colour space `profile`, as RGB in sRGB."""
+    """Convert an opaque 8-bit image from the colour space `profile` to RGB in sRGB."""
     transform = _transform(profile) if profile else None
     mode = transform.input_mode if transform else "RGB"
     if image.mode != mode:

@@ -1,5 +1,6 @@
 """Decoded samples, handled a strip at a time so that a huge image is never copied whole."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +25,7 @@ def strips(size: Size, multiple: int = 1) -> Iterator[range]:
 
 
 def cut(image: Image.Image, rows: range) -> Image.Image:
-    """Some rows of an image. Unlike `Image.crop`, this is not subject to Pillow's size limit."""
+    """Copy some rows of an image. Unlike `Image.crop`, this ignores Pillow's size limit."""
     if len(rows) == image.height:
         return image
     strip = Image.new(image.mode, (image.width, len(rows)), None)
@@ -49,13 +50,13 @@ class Raster:
 
     @property
     def size(self) -> Size:
-        """(width, height)."""
+        """The (width, height) as stored, in pixels."""
         if isinstance(self.pixels, Image.Image):
             return self.pixels.size
         return self.pixels.shape[1], self.pixels.shape[0]
 
     def samples(self, rows: range) -> Image.Image | Samples:
-        """Some rows: an image if they have 8 bits or fewer, else an (H, W, C) array."""
+        """Return some rows: an image if they have 8 bits or fewer, else an (H, W, C) array."""
         if not isinstance(self.pixels, Image.Image):
             values = self.pixels[rows.start : rows.stop]
             return _from_bytes(values) if values.dtype == np.uint8 else values
@@ -79,7 +80,7 @@ class Raster:
         values = self.samples(rows)
         if isinstance(values, Image.Image):
             return on_white(values)
-        if values.shape[2] in (2, 4):
+        if values.shape[2] in (2, 4):  # alpha has levels of its own
             colour = to_bytes(values[..., :-1], self._colour_levels)
             scaled = np.dstack([colour, to_bytes(values[..., -1], self._alpha_levels)])
         else:
@@ -98,12 +99,14 @@ class Raster:
         ):
             return _resize(image, size, region)
         width, height = self.size
+        # Each strip is made opaque and averaged down by these whole factors before it is kept.
         across = max(1, width // (size[0] * _REDUCING_GAP))
         down = max(1, height // (size[1] * _REDUCING_GAP))
         reduced = None
         for rows in strips(self.size, down):
             strip = self._opaque(rows).reduce((across, down))
-            reduced = reduced or Image.new(strip.mode, (strip.width, -(-height // down)), None)
+            if reduced is None:
+                reduced = Image.new(strip.mode, (strip.width, math.ceil(height / down)), None)
             reduced.paste(strip, (0, rows.start // down))
         assert reduced is not None
         return _resize(reduced, size, (0, 0, width / across, height / down))

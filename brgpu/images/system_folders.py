@@ -38,7 +38,7 @@ PLAINLY_NAMED_BINS = frozenset(
 
 
 def is_system_folder(path: str) -> bool:
-    """Whether the folder at an absolute path holds only such copies."""
+    """Whether the folder at an absolute path holds only snapshots, deleted files or previews."""
     if os.path.basename(path) in _IMMICH_PREVIEWS:
         return os.path.exists(os.path.join(path, ".immich"))
     last_names = path.split(os.sep)[-4:]  # no pattern is longer

@@ -41,15 +41,15 @@ class Frame:
 
 
 def sample_frames(path: str) -> Iterator[Frame]:
-    """One frame from each `SAMPLING_STEP` of each shot, in order, holding only a few in memory.
+    """Yield a frame for each `SAMPLING_STEP` of each shot, in order, holding few in memory.
 
     Raises:
         ImageError: If the video is damaged, after all that can be read of it.
     """
     with open_track(path) as track:
         shot = None
-        for (time, frame), shot in choose_frames(track.frames()):
-            yield Frame(as_shown(frame, track.stream), time, shot)
+        for chosen, shot in choose_frames(track.frames()):
+            yield Frame(as_shown(chosen.frame, track.stream), chosen.time, shot)
         if shot is None:
             raise BrgpuError("no frames")
         if shot.end < track.declared_end() - 1:
@@ -83,7 +83,8 @@ def frame_at(path: str, time: float) -> Image.Image:
             if shown and shown.time <= time + _SAME_TIME:
                 return as_shown(shown.frame, track.stream)
     with open_track(path) as track:
-        if shown := _on_screen(track.frames(), time):
+        shown = _on_screen(track.frames(), time)
+        if shown:
             return as_shown(shown.frame, track.stream)
     raise ImageError(path, f"no frame at {time:.2f} s")
 
@@ -94,7 +95,7 @@ def _packed(*numbers: int) -> bytes:
 
 
 def stream_digest(path: str) -> bytes:
-    """16 bytes that name what a video shows: its packets, their times, and how it is displayed.
+    """Return 16 bytes that name a video's packets, their times, and how it is displayed.
 
     Tags, dates, sound and the order of the file's parts do not count. Only the first frame is
     decoded. Of a damaged file, the part that can be read counts. Indexes store this as a key, so
@@ -114,7 +115,8 @@ def stream_digest(path: str) -> bytes:
         start = None
         for packet in track.stored_packets():
             milliseconds = 0
-            if (stamp := track.stored_stamp(packet)) is not None:
+            stamp = track.stored_stamp(packet)
+            if stamp is not None:
                 seconds = stamp * packet.time_base
                 if start is None:
                     start = seconds

@@ -77,7 +77,7 @@ def _colour_table(hdr: int, primaries: int) -> ImageFilter.Color3DLUT:
 
 
 def new_converter() -> "VideoReformatter":
-    """A converter of one's own. PyAV's shared one hangs in a forked process, such as a worker."""
+    """Make a pixel converter. PyAV's shared one hangs in a forked process, such as a worker."""
     from av.video.reformatter import VideoReformatter
 
     return VideoReformatter()

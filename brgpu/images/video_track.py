@@ -1,20 +1,18 @@
 """The video track of a file: its decoded frames and their times, from the start or from midway."""
 
-import heapq
 import io
 import os
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import chain
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.decode import check_size
 from brgpu.images.file_types import IMAGE_SUFFIXES
-from brgpu.images.walk import File, stat_file
+from brgpu.images.video_clock import JOIN_SECONDS, ShowingOrder, is_one_recording
+from brgpu.images.walk import stat_file
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
@@ -30,14 +28,9 @@ _FORMATS = ",".join(sorted(_SEEKABLE | _JOINABLE | _UNTIMED | _CCTV))
 # These say when a packet is decoded, but not when its frame is shown.
 _DECODING_ORDER = frozenset({"asf", "avi", "mxf"}) | _UNTIMED | _CCTV
 
-_JOIN = 1.0  # seconds that a clock must go back by for a new recording to have begun
 _TRAILER = 64  # bytes after the last frame that are no loss, such as the boundary of a MIME stream
 _PLACEHOLDER = 19  # bytes at most of the packet that DivX leaves for a frame it has packed
 _MOST_PACKETS = 1000  # of one group of pictures that wait undecoded
-# The header of a video packet in an MPEG program or transport stream, up to its timestamp.
-_PES_HEADER = re.compile(rb"\0\0\x01[\xe0-\xef]..[\x80-\x8f][\x80-\xff].(.{5})", re.DOTALL)
-_PES_CLOCK = 90_000  # ticks a second
-_PROBE = 2**17  # bytes
 
 
 class TimedFrame(NamedTuple):
@@ -45,31 +38,6 @@ class TimedFrame(NamedTuple):
 
     time: float
     frame: "VideoFrame"
-
-
-def _pes_seconds(stamp: bytes) -> float:
-    bits = int.from_bytes(stamp)  # 33 bits in three parts, each followed by a marker bit
-    ticks = (bits >> 33 & 7) << 30 | (bits >> 17 & 0x7FFF) << 15 | bits >> 1 & 0x7FFF
-    return ticks / _PES_CLOCK
-
-
-@lru_cache(maxsize=1024)
-def _is_one_recording(file: File) -> bool:
-    """Whether the clock of an MPEG stream only rises, as a search for a time assumes.
-
-    It is read at even steps, and at doubling ones, which find a short first recording.
-    """
-    starts = {*range(0, file.size, max(file.size // 32, _PROBE)), max(file.size - _PROBE, 0)}
-    starts.update(_PROBE << power for power in range((file.size // _PROBE).bit_length()))
-    stamps: dict[int, float] = {}
-    with open(file.path, "rb") as content:
-        for start in starts:
-            content.seek(start)
-            for header in _PES_HEADER.finditer(content.read(_PROBE)):
-                stamps[start + header.start()] = _pes_seconds(header[1])
-    clock = [stamps[position] for position in sorted(stamps)]
-    drops = [earlier - later for earlier, later in pairwise(clock)]
-    return bool(drops) and max(drops) < _JOIN / 2  # reordered frames make small ones
 
 
 def _has_shuffled_stamps(format_name: str, stream: "VideoStream") -> bool:
@@ -86,6 +54,8 @@ class Track:
     """The video track of an open file. It can be read once.
 
     Attributes:
+        container: PyAV's open file.
+        stream: PyAV's video stream in it.
         zero: The timestamp, in seconds, that a player shows as 0:00.
         faults: What damage has been met so far.
     """
@@ -150,10 +120,11 @@ class Track:
             return self.frames()
         stamp = round((time - lead + self.zero) / self._tick)
         is_joinable = self._format in _JOINABLE
-        if self._format in _SEEKABLE or (is_joinable and _is_one_recording(stat_file(self._path))):
+        if self._format in _SEEKABLE or (is_joinable and is_one_recording(stat_file(self._path))):
             try:
                 self.container.seek(stamp, stream=self.stream)
-                if self._needs_sorting and (key := next(self.stored_packets(), None)):
+                key = next(self.stored_packets(), None) if self._needs_sorting else None
+                if key:  # go back one more group of pictures, since the first can lose frames
                     self.container.seek((key.dts or key.pts or 0) - 1, stream=self.stream)
             except av.FFmpegError:
                 return iter(())
@@ -175,7 +146,7 @@ class Track:
                 packet.pts = packet.dts
             if packet.pts is not None:
                 decoded = packet.pts if packet.dts is None else packet.dts
-                if previous is not None and decoded < previous - _JOIN / self._tick:
+                if previous is not None and decoded < previous - JOIN_SECONDS / self._tick:
                     shift = end - packet.pts
                 previous = None if packet.dts is None else decoded
                 packet.pts += shift
@@ -211,9 +182,10 @@ class Track:
                 continue
             else:
                 time = 0.0
-            if last is not None and last - _JOIN < time < last + 2e-4:
+            if last is not None and last - JOIN_SECONDS < time < last + 2e-4:
                 continue  # a time names one frame
-            self._last_time = last = time
+            last = time
+            self._last_time = time
             yield TimedFrame(round(time, 6), frame)
 
     def _stamped_frames(
@@ -222,7 +194,7 @@ class Track:
         """Frames and their timestamps. From `midway`, only those that a whole reading gives too."""
         import av
 
-        order = _ShowingOrder()
+        order = ShowingOrder()
         first = None
         for packet in chain(packets, [None]):  # None empties the decoder
             if packet is not None and packet.pts is not None:
@@ -236,41 +208,12 @@ class Track:
                 continue
             for frame in frames:
                 stamp = frame.pts
-                is_sound = stamp is None or first is None or stamp >= first
+                is_reliable = stamp is None or first is None or stamp >= first
                 if self._needs_sorting:
                     stamp = None if stamp is None else order.next_stamp(stamp)
-                    is_sound = order.groups > 1
-                if is_sound or not midway:
+                    is_reliable = order.groups > 1
+                if is_reliable or not midway:
                     yield stamp, frame
-
-
-class _ShowingOrder:
-    """Deals timestamps that came in decoding order to the frames in the order they are shown.
-
-    Attributes:
-        groups: How many groups of pictures have begun. Decoding that starts midway can lose
-            frames of its first group, whose other frames then get early timestamps.
-    """
-
-    def __init__(self) -> None:
-        self.groups = 0
-        self._unused: list[int] = []  # a heap
-        self._keys: deque[int] = deque()
-
-    def expect(self, stamp: int, is_keyframe: bool) -> None:
-        """Note a packet that goes into the decoder."""
-        heapq.heappush(self._unused, stamp)
-        if is_keyframe:
-            self._keys.append(stamp)
-
-    def next_stamp(self, own: int) -> int:
-        """The timestamp for the frame that has come out, whose packet had the timestamp `own`."""
-        while self._keys and self._keys[0] <= own:
-            key = self._keys.popleft()
-            self.groups += 1
-            while self._unused and self._unused[0] < key:  # packets that gave no frame
-                heapq.heappop(self._unused)
-        return heapq.heappop(self._unused) if self._unused else own
 
 
 def _open_file(path: str) -> BinaryIO:
@@ -303,5 +246,6 @@ def open_track(path: str) -> Iterator[Track]:
             stream.thread_type = "AUTO"
             yield Track(os.fspath(path), container, stream)
     except (av.FFmpegError, OSError, ValueError) as error:
-        passing = isinstance(error, OSError) and not isinstance(error, av.FFmpegError)
-        raise ImageError(path, getattr(error, "strerror", None) or str(error), passing) from error
+        reason = getattr(error, "strerror", None) or str(error)
+        may_pass = isinstance(error, OSError) and not isinstance(error, av.FFmpegError)
+        raise ImageError(path, reason, may_pass) from error

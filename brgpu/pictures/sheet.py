@@ -5,11 +5,20 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw
 
-from brgpu.errors import ImageError
-from brgpu.images.load import ImageLike, in_background, load_image, longest_side
+from brgpu.images.load import ImageLike, Photo, in_background, load_image, longest_side
 from brgpu.pictures.font import font, one_line
 
-_GAP, _CAPTION = 8, 20
+_GAP = 8  # pixels between tiles
+_CAPTION_HEIGHT = 20
+
+
+def _draw_caption(draw: ImageDraw.ImageDraw, caption: str, x: int, y: int, width: int) -> None:
+    """Write a caption on one line, shortened to `width` pixels."""
+    face = font(12)
+    text = one_line(caption)[:60]
+    while draw.textlength(text, face) > width:
+        text = text[:-2] + "…"
+    draw.text((x, y), text, "#222222", face)
 
 
 def contact_sheet(
@@ -19,22 +28,32 @@ def contact_sheet(
     side: int = 200,
     columns: int | None = None,
 ) -> Image.Image:
-    """Row by row. An image that is absent or cannot be read leaves its tile blank."""
+    """Lay out thumbnails in a grid, row by row.
+
+    Args:
+        images: One for each tile. None, or a file that cannot be read, leaves its tile blank.
+        captions: The line to write under each tile.
+        side: The width and height of a tile, in pixels.
+        columns: Tiles in a row. By default there are five, or more to keep a large grid square.
+
+    Returns:
+        An RGB image.
+    """
     columns = columns or max(1, min(len(images), max(5, math.isqrt(len(images)))))
     rows = max(1, math.ceil(len(images) / columns))
-    sheet = Image.new(
-        "RGB", (columns * (side + _GAP) + _GAP, rows * (side + _GAP + _CAPTION) + _GAP), "white"
-    )
-    draw, face, fit = ImageDraw.Draw(sheet), font(12), longest_side(side, enlarge=True)
+    cell_width = side + _GAP
+    cell_height = side + _GAP + _CAPTION_HEIGHT
+    sheet = Image.new("RGB", (columns * cell_width + _GAP, rows * cell_height + _GAP), "white")
+    draw = ImageDraw.Draw(sheet)
+    fit = longest_side(side, enlarge=True)
     photos = in_background(lambda image: None if image is None else load_image(image, fit), images)
-    for i, (photo, caption) in enumerate(zip(photos, captions, strict=True)):
-        x, y = _GAP + i % columns * (side + _GAP), _GAP + i // columns * (side + _GAP + _CAPTION)
+    for place, (photo, caption) in enumerate(zip(photos, captions, strict=True)):
+        row, column = divmod(place, columns)
+        x = _GAP + column * cell_width
+        y = _GAP + row * cell_height
         draw.rectangle((x, y, x + side - 1, y + side - 1), fill="#f1f1f3")
-        if photo is not None and not isinstance(photo, ImageError):
+        if isinstance(photo, Photo):
             tile = photo.to_pil()
             sheet.paste(tile, (x + (side - tile.width) // 2, y + (side - tile.height) // 2))
-        text = one_line(caption)[:60]
-        while draw.textlength(text, face) > side:
-            text = text[:-2] + "…"
-        draw.text((x, y + side + 3), text, "#222222", face)
+        _draw_caption(draw, caption, x, y + side + 3, side)
     return sheet
