@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.container import Container
 
 
 def _new_axes(title: str, x: str, y: str, inches_wide: float = 6.4) -> "Axes":
@@ -25,7 +27,7 @@ def _render(axes: "Axes") -> Image.Image:
     from matplotlib.figure import Figure
 
     # The legend is given its entries, since by itself it leaves out names that start with "_".
-    handles = [*axes.containers, *axes.lines]
+    handles: list[Artist | Container] = [*axes.containers, *axes.lines]
     is_long = len(handles) > 6  # then it goes beside the plot
     legend = axes.legend(
         handles,
