@@ -1,8 +1,10 @@
 """What the readers of all formats have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from brgpu.datasets.boxes import Frame
 from brgpu.datasets.entry import CategoryIds, Entry
@@ -12,23 +14,51 @@ from brgpu.errors import BrgpuError
 
 @dataclass
 class Reading:
-    """What annotation files hold."""
+    """What annotation files hold.
+
+    Attributes:
+        entries: Each labelled image. `Dataset` checks and clips the boxes.
+        classes: The classes in order, if the format declares them.
+        category_ids: The id of each class, if the format has ids.
+        unlabelled: The images without a label file.
+        unlisted: Whether those images only lie among the others, and so are no part of the set to
+            evaluate on.
+    """
 
     entries: list[Entry]
-    classes: list[str] | None = None  #: in order, if the format declares them
+    classes: list[str] | None = None
     category_ids: CategoryIds = field(default_factory=dict)
-    unlabelled: list[str] = field(default_factory=list)  #: images without a label file
-    #: Whether those images only lie among the others, and are no part of the set to evaluate on.
+    unlabelled: list[str] = field(default_factory=list)
     unlisted: bool = False
 
 
 class Annotations(ABC):
-    """A dataset on the disk, in one format."""
+    """The reader of one dataset on the disk. Each format has a subclass, in `formats.FORMATS`.
 
-    in_pixels = True  #: whether the format gives boxes in pixels, and not as shares of the image
+    Attributes:
+        path: The dataset's folder, or the file that describes it.
+        suffixes: Those of the files that can be given in place of a folder.
+        in_pixels: Whether the format gives boxes in pixels, and not as shares of the image.
+    """
+
+    suffixes: tuple[str, ...] = ()
+    in_pixels = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    @classmethod
+    @abstractmethod
+    def in_folder(cls, folder: Path) -> Self | None:
+        """Return a reader if the folder has files of this format. It should parse none of them."""
+
+    @abstractmethod
+    def count_described(self, image_stems: Set[str]) -> int:
+        """Return about how many images the files describe, to tell a dataset from a stray file.
+
+        Args:
+            image_stems: The `stem_of` each image in the folder.
+        """
 
     @property
     @abstractmethod

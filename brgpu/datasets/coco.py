@@ -3,9 +3,9 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from brgpu.datasets.annotations import Annotations, Reading
 from brgpu.datasets.boxes import Frame, Header, enclose_rotated
@@ -13,22 +13,37 @@ from brgpu.datasets.classes import class_name
 from brgpu.datasets.coco_images import ImageFinder
 from brgpu.datasets.entry import CategoryIds, Entry
 from brgpu.datasets.files import check_depth, have_same_bytes, too_deep, visible
-from brgpu.datasets.splits import split_names
+from brgpu.datasets.splits import split_in, split_names
 from brgpu.errors import BrgpuError
 from brgpu.progress import progress
 
 Record = dict[str, Any]
+Id = int | str
 #: What CVAT calls the split of a dataset that is one whole.
 WHOLE = "default"
 _KEPT = {"id", "image_id", "category_id", "bbox", "iscrowd"}
+_IMAGE_ID = re.compile(rb'"image_id"\s*:\s*([^,}\s]+)')
 _PEEK = 2**20  # bytes
 
 
 class _Object(NamedTuple):
     box: list[float]  #: xyxy
-    category: int | str
+    category: Id
     crowd: bool
     outlined: bool  #: whether the box is that of a polygon or mask
+
+
+class _Located(NamedTuple):
+    record: Record
+    where: str  #: the file and the record's number, for messages
+
+
+class _ImageFile(NamedTuple):
+    path: str
+    id: Id
+    record: Record
+    where: str
+    objects: list[_Object]
 
 
 def _looks_like_coco(path: Path) -> bool:
@@ -56,21 +71,38 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
         else:
             name = re.sub(r"_?(instances|annotations)_?|\.coco$", "", file.stem) or WHOLE
         found["val" if name == "valid" else name].append(file)
-    # Beside its boxes, COCO has files of captions and keypoints.
     instances = {
-        name: [file for file in own if file.name.startswith(("instances_", "annotations."))]
-        for name, own in found.items()
-        if any(file.name.startswith("instances_") for file in own)
+        name: [file for file in files if file.name.startswith(("instances_", "annotations."))]
+        for name, files in found.items()
+        if any(file.name.startswith("instances_") for file in files)
     }
-    return instances or dict(found)
+    if not instances:
+        return dict(found)
+    # COCO's files of captions and keypoints are dropped, but a train.json that was cut from a
+    # file of instances is a split.
+    taken = {split_in(name) for name in instances}
+    cut = [name for name in found if split_names([name]) and split_in(name) not in taken]
+    return instances | {name: found[name] for name in cut}
 
 
 class CocoFiles(Annotations):
     """One COCO file, or those of a folder."""
 
+    suffixes = (".json",)
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.files = _files_by_split(path) if path.is_dir() else {WHOLE: [path]}
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self | None:
+        found = cls(folder)
+        return found if found.files else None
+
+    def count_described(self, image_stems: Set[str]) -> int:
+        # A file that is cut short must still count, so that its fault is reported.
+        contents = (files[0].read_bytes().replace(b"\0", b"") for files in self.files.values())
+        return sum(len(set(_IMAGE_ID.findall(content))) for content in contents)
 
     @property
     def splits(self) -> list[str]:
@@ -116,7 +148,7 @@ def _load(path: Path) -> object:
     return document
 
 
-def _records(document: object, name: str, path: Path) -> Iterator[tuple[Record, str]]:
+def _records(document: object, name: str, path: Path) -> Iterator[_Located]:
     """Yield each record of one of the file's lists, and where it is."""
     records = document.get(name) if isinstance(document, dict) else None
     if not isinstance(records, list):
@@ -124,10 +156,10 @@ def _records(document: object, name: str, path: Path) -> Iterator[tuple[Record, 
     for i, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise BrgpuError(f"{path}, {name} entry {i}: it should be an object.")
-        yield record, f"{path}, {name} entry {i}"
+        yield _Located(record, f"{path}, {name} entry {i}")
 
 
-def _id(record: Record, key: str, where: str) -> int | str:
+def _id(record: Record, key: str, where: str) -> Id:
     """Return an id in one form: 1, 1.0 and "1" are the same."""
     value = record.get(key)
     if isinstance(value, float) and value.is_integer():
@@ -148,7 +180,7 @@ def _numbers(values: object, count: int, what: str, where: str) -> list[float]:
         raise BrgpuError(f"{where}: {what} should be {count} number{'s' * (count > 1)}.") from None
 
 
-def _object(record: Record, category: int | str, where: str) -> _Object:
+def _object(record: Record, category: Id, where: str) -> _Object:
     x, y, width, height = _numbers(record.get("bbox"), 4, "bbox", where)
     if not (width >= 0 and height >= 0 and abs(x + y + width + height) < 1e30):
         raise BrgpuError(f"{where}: the box is inverted or not a number.")
@@ -174,50 +206,84 @@ def _stretched(box: list[float], declared: list[float], header: Header) -> list[
 
 def _read_file(path: Path, frame: Frame | None) -> Reading:
     document = _load(path)
-    names: dict[int | str, str] = {}
-    for category, where in _records(document, "categories", path):
-        if (key := _id(category, "id", where)) in names:
-            raise BrgpuError(f"{where}: the id {key} is used twice.")
-        names[key] = class_name(category.get("name"), where)
-    images: dict[int | str, tuple[Record, str]] = {}
-    for image, where in _records(document, "images", path):
-        if (key := _id(image, "id", where)) in images:
-            raise BrgpuError(f"{where}: the image id {key} is used twice.")
-        images[key] = image, where
-    objects: dict[int | str, list[_Object]] = defaultdict(list)
+    categories = _by_id(document, "categories", path)
+    names = {key: class_name(item.get("name"), where) for key, (item, where) in categories.items()}
+    images = _by_id(document, "images", path)
+    objects: dict[Id, list[_Object]] = defaultdict(list)
     for record, where in _records(document, "annotations", path):
-        if (image_id := _id(record, "image_id", where)) not in images:
+        image_id = _id(record, "image_id", where)
+        if image_id not in images:
             raise BrgpuError(f"{where}: unknown image {image_id}.")
-        if (category_id := _id(record, "category_id", where)) not in names:
+        category_id = _id(record, "category_id", where)
+        if category_id not in names:
             raise BrgpuError(f"{where}: unknown class {category_id}.")
         objects[image_id].append(_object(record, category_id, where))
 
-    finder = ImageFinder(path)
-    label_studio = frame != "stored" and _is_label_studio(document)
-    entries: list[Entry] = []
-    written: dict[str, str] = {}
-    for key, (image, where) in progress(images.items(), "Reading annotations"):
-        if not isinstance(name := image.get("file_name"), str):
-            raise BrgpuError(f"{where}: it has no file_name.")
-        file = finder.find(name, where)
-        if written.setdefault(file, name) != name:
-            raise BrgpuError(f"{where}: both {name} and {written[file]} lead to the image {file}.")
-        sides = [image.get(side) or 0 for side in ("width", "height")]
-        declared = _numbers(sides, 2, "width and height", where)
-        header = Header.read(file)
-        things = objects[key]
-        given = "upright" if label_studio else frame
-        drawn_on = header.choose_frame(given, where, declared, boxed=bool(things))
-        stretch = label_studio and all(declared)
-        boxes = [
-            _stretched(thing.box, declared, header) if stretch and thing.outlined else thing.box
-            for thing in things
-        ]
-        crowd = [thing.crowd for thing in things]
-        labels = [names[thing.category] for thing in things]
-        upright = header.to_upright(boxes, drawn_on)
-        entries.append(Entry(file, header.size, upright, labels, crowd, [], where, crowd, key))
+    by_label_studio = _is_label_studio(document)
+    files = _image_files(images, objects, ImageFinder(path, loose=by_label_studio))
+    entries = [
+        _entry(file, names, frame, by_label_studio)
+        for file in progress(files, "Reading annotations")
+    ]
     # Roboflow declares a class's name twice, once for a parent that has no boxes.
     ids = {name: key for key, name in names.items()}
-    ids |= {names[thing.category]: thing.category for own in objects.values() for thing in own}
+    ids |= {names[thing.category]: thing.category for file in files for thing in file.objects}
     return Reading(entries, list(ids), ids)
+
+
+def _by_id(document: object, name: str, path: Path) -> dict[Id, _Located]:
+    """Return the records of the file's list of images or categories."""
+    records: dict[Id, _Located] = {}
+    for record, where in _records(document, name, path):
+        key = _id(record, "id", where)
+        if key in records:
+            kind = "image id" if name == "images" else "id"
+            raise BrgpuError(f"{where}: the {kind} {key} is used twice.")
+        records[key] = _Located(record, where)
+    return records
+
+
+def _image_files(
+    images: dict[Id, _Located], objects: dict[Id, list[_Object]], finder: ImageFinder
+) -> list[_ImageFile]:
+    """Find each image. Some converters list one again for each of its boxes; it is still one."""
+    files: dict[str, _ImageFile] = {}
+    for key, (record, where) in images.items():
+        name = record.get("file_name")
+        if not isinstance(name, str):
+            raise BrgpuError(f"{where}: it has no file_name.")
+        path = finder.find(name, where)
+        file = files.setdefault(path, _ImageFile(path, key, record, where, []))
+        earlier_name = file.record["file_name"]
+        if earlier_name != name:
+            raise BrgpuError(f"{where}: both {name} and {earlier_name} lead to the image {path}.")
+        file.objects.extend([thing for thing in objects[key] if thing not in file.objects])
+    return list(files.values())
+
+
+def _entry(
+    file: _ImageFile, names: dict[Id, str], frame: Frame | None, by_label_studio: bool
+) -> Entry:
+    sides = [file.record.get(side) or 0 for side in ("width", "height")]
+    declared = _numbers(sides, 2, "width and height", file.where)
+    header = Header.read(file.path)
+    stretch = False
+    if by_label_studio and frame != "stored":
+        frame = "upright"
+        stretch = all(declared)
+    drawn_on = header.choose_frame(frame, file.where, declared, boxed=bool(file.objects))
+    boxes = [
+        _stretched(thing.box, declared, header) if stretch and thing.outlined else thing.box
+        for thing in file.objects
+    ]
+    crowd = [thing.crowd for thing in file.objects]
+    return Entry(
+        image=file.path,
+        size=header.size,
+        boxes=header.to_upright(boxes, drawn_on),
+        names=[names[thing.category] for thing in file.objects],
+        ignore=crowd,
+        where=file.where,
+        crowd=crowd,
+        id=file.id,
+    )

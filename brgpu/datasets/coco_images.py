@@ -36,10 +36,16 @@ class ImageFinder:
     The folders have ranks: those named in the file's name, those named for its split, those beside
     it, and those further up. Splits often number their images alike, so an image that is missing
     from one rank is never taken from another.
+
+    Args:
+        path: The annotation file.
+        loose: Whether even relative paths may be another machine's, as Label Studio's are.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, loose: bool = False) -> None:
         here = path.parent
+        self._loose = loose
+        self._folder_name = here.name
         bases = [here, here.parent] if here.name.lower().startswith("annot") else [here]
         near = _with_images(bases)
         words = [w for w in re.split("[_.-]", path.stem) if w and w.lower() not in KIND_WORDS]
@@ -59,9 +65,11 @@ class ImageFinder:
     def find(self, name: str, where: str) -> str:
         """Return the path of an image. Of another machine's path, the ends are tried."""
         name = name.replace("\\", "/")
-        foreign = os.path.isabs(name) or re.match(r"[A-Za-z]+:/|\.\./", name)
         parts = name.split("/")
-        ends = ["/".join(parts[first:]) for first in range(len(parts) if foreign else 1)]
+        if self._loose or os.path.isabs(name) or re.match(r"[A-Za-z]+:/|\.\./", name):
+            ends = ["/".join(parts[first:]) for first in range(len(parts))]
+        else:  # train/boxes.json may name train/0.jpg
+            ends = list(dict.fromkeys([name, name.removeprefix(f"{self._folder_name}/")]))
         for as_written in (True, False):  # the first is quick
             for end in ends:
                 for rank, folders in enumerate(self._ranks):

@@ -3,15 +3,16 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
 from brgpu.datasets.entry import CategoryIds, Entry
+from brgpu.datasets.formats import FORMATS
 from brgpu.datasets.holdout import hold_out
-from brgpu.datasets.writers import Exported, Texts, write_coco, write_voc, write_yolo
+from brgpu.datasets.writers import Exported
 from brgpu.errors import BrgpuError, ImageError, MissingError
 from brgpu.images.decode import opened, orientation
 from brgpu.images.load import (
@@ -33,23 +34,9 @@ _LOSSY = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF")
 # Above this many pixels, a PNG of a compressed photo would cost megabytes and seconds.
 _LARGE = 1_000_000
 _JPEG_END = b"\xff\xd9"
-_HASHED_SIDE = 128  # pixels
+_HASHED_SIDE = 128  # pixels; at 60, 3% of resized copies of VOC's photos are missed
 
 log = logging.getLogger("brgpu")
-
-
-class _Format(NamedTuple):
-    write: Callable[[Sequence[Exported], CategoryIds], Texts]
-    images: str  #: the folder of images
-    val: float = 0  #: the share that is held out by default
-    suffix: str | None = None  #: the only one that the format's readers look for
-
-
-_FORMATS = {
-    "coco": _Format(write_coco, "images"),
-    "voc": _Format(write_voc, "JPEGImages", suffix=".jpg"),
-    "yolo": _Format(write_yolo, "images", val=0.2),
-}
 
 
 class _Saved(NamedTuple):
@@ -59,10 +46,10 @@ class _Saved(NamedTuple):
 
 def check_target(folder: PathLike, kind: str, force: bool) -> None:
     """Refuse a format or folder that cannot be exported to. Call it before long work."""
-    if kind not in _FORMATS:
-        raise BrgpuError(f"Unknown format '{kind}'; choose from {', '.join(_FORMATS)}.")
+    if kind not in FORMATS:
+        raise BrgpuError(f"Unknown format '{kind}'; choose from {', '.join(sorted(FORMATS))}.")
     check_folder(folder, force)
-    images = Path(folder, _FORMATS[kind].images)
+    images = Path(folder, FORMATS[kind].image_folder)
     if images.is_dir() and any(images.iterdir()) and not (images / IGNORE_MARK).exists():
         raise BrgpuError(f"{images} holds other files; choose another folder.")
 
@@ -95,14 +82,17 @@ def _save(source: ImageLike, stem: Path, suffix: str | None, *, hashed: bool) ->
     target = stem.with_name(stem.name + (suffix or (".jpg" if as_jpeg else ".png")))
     if copyable:
         shutil.copyfile(path, target)
-    elif as_jpeg:
-        load_image(source).to_pil().save(target, "JPEG", quality=95)
     else:
-        load_image(source).to_pil().save(target, "PNG", compress_level=1)
+        source = load_image(source)
+        if as_jpeg:
+            source.to_pil().save(target, "JPEG", quality=95)
+        else:
+            source.to_pil().save(target, "PNG", compress_level=1)
     if not hashed:
         return _Saved(target.name, b"")
-    small = load_image(target, longest_side(_HASHED_SIDE)).to_pil()
-    return _Saved(target.name, perceptual_hash(small))
+    # An image that is loaded already comes back as it is, and is not decoded again.
+    loaded = load_image(source, longest_side(_HASHED_SIDE))
+    return _Saved(target.name, perceptual_hash(loaded.to_pil()))
 
 
 def export(
@@ -116,18 +106,18 @@ def export(
 ) -> None:
     """Write the entries, with classes in the order of `ids`. See `Dataset.export`."""
     check_target(folder, kind, force)
-    layout = _FORMATS[kind]
-    share = layout.val if val is None else val
+    layout = FORMATS[kind]
+    share = layout.val_share if val is None else val
     if not 0 <= share < 1:
         raise BrgpuError(f"val is the share of images to hold out, from 0 to under 1, not {val}.")
     names = Names(listable=True)
     with replacing_folder(folder) as staged:
-        (images := staged / layout.images).mkdir()
+        (images := staged / layout.image_folder).mkdir()
         (images / IGNORE_MARK).touch()
         stems = [images / names.of(entry.image) for entry in entries]
 
         def save(row: int) -> _Saved:
-            return _save(entries[row].image, stems[row], layout.suffix, hashed=share > 0)
+            return _save(entries[row].image, stems[row], layout.image_suffix, hashed=share > 0)
 
         saved = []
         results = progress(in_background(save, range(len(entries))), "Exporting", len(entries))
@@ -138,7 +128,8 @@ def export(
         held = hold_out(entries, copy_groups([s.hash for s in saved]), share) if share else set()
         if share and entries and not held:
             log.warning(
-                "Nothing is held out for validation: it takes a second photo or video of a class."
+                "Nothing is held out for validation, since copies and a video's frames stay "
+                "together. Add a second photo or video of a class for a trainer that needs a split."
             )
         items = [
             Exported(entry, saved[row].file, "val" if row in held else "train")

@@ -1,23 +1,48 @@
-"""Telling which format a dataset is in."""
+"""The table of dataset formats, and telling which of them a dataset is in."""
 
 import os
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from brgpu.datasets.annotations import Annotations
 from brgpu.datasets.coco import CocoFiles
+from brgpu.datasets.coco_export import write_coco
 from brgpu.datasets.files import visible
+from brgpu.datasets.pairing import stem_of
 from brgpu.datasets.splits import split_in
-from brgpu.datasets.voc import VocFolder
-from brgpu.datasets.yolo import YoloFiles
-from brgpu.datasets.yolo_config import (
-    CLASS_LIST_SUFFIXES,
-    CONFIG_SUFFIXES,
-    find_config,
-    has_class_list,
-)
+from brgpu.datasets.voc import VocFolder, write_voc
+from brgpu.datasets.writers import Writer
+from brgpu.datasets.yolo import YoloFiles, write_yolo
+from brgpu.datasets.yolo_config import CONFIG_SUFFIXES, find_config
 from brgpu.errors import BrgpuError, MissingError
+from brgpu.images.walk import walk_files
 from brgpu.storage.atomic import PathLike
+
+
+class Format(NamedTuple):
+    """How to read and write one format.
+
+    Attributes:
+        reader: Finds and reads its files.
+        write: Gives the annotation files of an export.
+        image_folder: Where an export's images go.
+        image_suffix: The suffix for all of them, if other tools look for only one.
+        val_share: The share of images that an export holds out by default.
+    """
+
+    reader: type[Annotations]
+    write: Writer
+    image_folder: str = "images"
+    image_suffix: str | None = None
+    val_share: float = 0
+
+
+#: To add a format, enter it here. Where a folder holds several alike, the first is read.
+FORMATS = {
+    "voc": Format(VocFolder, write_voc, image_folder="JPEGImages", image_suffix=".jpg"),
+    "yolo": Format(YoloFiles, write_yolo, val_share=0.2),
+    "coco": Format(CocoFiles, write_coco),
+}
 
 
 def find_annotations(given: PathLike) -> Annotations:
@@ -27,10 +52,9 @@ def find_annotations(given: PathLike) -> Annotations:
     path = Path(os.path.abspath(given))
     if path.is_dir():
         return _in_folder(_unwrapped(path))
-    if path.suffix.lower() == ".json":
-        return CocoFiles(path)
-    if path.suffix.lower() in CONFIG_SUFFIXES + CLASS_LIST_SUFFIXES:
-        return YoloFiles(path)
+    for entry in FORMATS.values():
+        if path.suffix.lower() in entry.reader.suffixes:
+            return entry.reader(path)
     raise BrgpuError(f"{path} is no VOC folder, COCO .json file or YOLO .yaml or .data file.")
 
 
@@ -44,32 +68,34 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _in_folder(folder: Path) -> Annotations:
-    """Choose among the formats that a folder has files of. A stray file never decides."""
-    voc = VocFolder(folder)
-    if voc.files and voc.devkit_lists:
-        return voc
-    config = find_config(folder)
-    coco = CocoFiles(folder)
-    if config and not voc.files and not coco.files:
-        return YoloFiles(config)
-    if not config and not has_class_list(folder):
-        if not coco.files:
-            return voc if voc.files else _refuse(folder)
-        if not voc.files:
-            return coco
-    stems = {Path(image).stem for image in voc.images}
-    xml_files = sum(file.stem in stems for file in voc.files)
-    text_files = sum(file.stem in stems for file in folder.rglob("*.txt"))
-    if text_files and (config or has_class_list(folder)):
-        yolo = YoloFiles(config or folder)
-        if text_files > xml_files or (config and yolo.splits):
-            return yolo
-    if coco.files and (len(coco.files) > 1 or 2 * xml_files <= len(voc.images)):
-        return coco
-    return voc if xml_files else YoloFiles(config or folder)
+    """Choose among the formats that a folder has files of.
+
+    One that describes at most half as many images as another is a stray. The rest are conversions
+    of each other, so one with splits is taken if there is any, and else the fullest.
+    """
+    found = (entry.reader.in_folder(folder) for entry in FORMATS.values())
+    readers = [reader for reader in found if reader is not None]
+    if not readers:
+        _refuse(folder)
+    if len(readers) > 1:
+        stems = {stem_of(os.path.basename(image)) for image in walk_files(folder)}
+        counts = {reader: reader.count_described(stems) for reader in readers}
+        most = max(counts.values())
+        readers = [reader for reader in readers if 2 * counts[reader] > most or not most]
+        with_splits = [reader for reader in readers if _has_splits(reader)]
+        readers = with_splits or sorted(readers, key=lambda reader: -counts[reader])
+    return readers[0]
+
+
+def _has_splits(reader: Annotations) -> bool:
+    try:
+        return any(map(split_in, reader.splits))
+    except BrgpuError:  # if this reader is chosen all the same, reading raises it again
+        return False
 
 
 def _refuse(folder: Path) -> NoReturn:
-    if len(configs := visible(folder, *(f"*{suffix}" for suffix in CONFIG_SUFFIXES))) > 1:
+    configs = visible(folder, *(f"*{suffix}" for suffix in CONFIG_SUFFIXES))
+    if len(configs) > 1:
         raise BrgpuError(f"{folder} holds {configs[0].name} and {configs[1].name}; give one file.")
     raise BrgpuError(f"There are no VOC, COCO or YOLO annotation files in {folder}.")

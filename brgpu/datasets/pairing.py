@@ -7,15 +7,16 @@ Files pair by their stems. Since cameras repeat those, the folders must agree to
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
+from typing import Generic, TypeVar
 
 from brgpu.datasets.files import folded, only_image, photos_among
 from brgpu.datasets.splits import split_in, subject_of
 from brgpu.images.walk import IMAGE_SUFFIXES
 
 Place = frozenset[tuple[str, ...]]
+FileT = TypeVar("FileT", str, Path)
 
 
 def stem_of(name: str) -> str:
@@ -43,34 +44,45 @@ def _are_rivals(first: PurePath, second: PurePath) -> bool:
     return len({re.sub(r"\d+|(?<=[a-z_ -])[A-Z]\b", "", "/".join(tail)) for tail in tails}) == 1
 
 
+class FileTable(Generic[FileT]):
+    """Files of one kind, by their stem and by their place and stem."""
+
+    def __init__(self) -> None:
+        self.by_stem: dict[str, list[FileT]] = {}
+        self.by_place: dict[tuple[Place, str], list[FileT]] = {}
+
+    def add(self, file: FileT, place: Place, stem: str) -> None:
+        """Enter a file."""
+        self.by_stem.setdefault(stem, []).append(file)
+        self.by_place.setdefault((place, stem), []).append(file)
+
+
 class Pairing:
-    """The images and annotation files under one folder, by stem."""
+    """The images and annotation files under one folder."""
 
     def __init__(self, root: Path, images: Iterable[str], annotations: Iterable[Path]) -> None:
         self._root = root
         self._folders: dict[str, PurePath] = {}
         self._places: dict[PurePath, Place] = {}
-        self._by_place: dict[tuple[Place, str], list[str]] = defaultdict(list)
-        self.images: dict[str, list[str]] = defaultdict(list)
-        self.annotations: dict[str, list[Path]] = defaultdict(list)
+        self.images = FileTable[str]()
+        self.annotations = FileTable[Path]()
+        self._paired_places: set[Place] = set()  # where an annotation has its image
+        self._side_by_side: set[PurePath] = set()  # folders that hold both files of a pair
         for image in images:
             stem = folded(os.path.splitext(os.path.basename(image))[0])
-            self.images[stem].append(image)
-            self._by_place[self.place(image), stem].append(image)
+            self.images.add(image, self.place(image), stem)
         for annotation in annotations:
-            self.annotations[self._stem(annotation)].append(annotation)
-        self._paired_places: set[Place] = set()
-        self._side_by_side: set[PurePath] = set()
-        for stem, files in self.annotations.items():
-            for annotation in files:
-                for image in self._in_place(annotation, stem):
-                    self._paired_places.add(self.place(image))
-                    if self.folder(image) == self.folder(annotation):
-                        self._side_by_side.add(self.folder(image))
+            place = self.place(annotation)
+            stem = self._stem(annotation)
+            self.annotations.add(annotation, place, stem)
+            for image in self.images.by_place.get((place, stem), ()):
+                self._paired_places.add(place)
+                if os.path.dirname(image) == os.path.dirname(annotation):
+                    self._side_by_side.add(self.folder(image))
 
     def _stem(self, annotation: Path) -> str:
         whole = folded(annotation.stem)
-        return whole if whole in self.images else stem_of(annotation.name)
+        return whole if whole in self.images.by_stem else stem_of(annotation.name)
 
     def folder(self, file: str | Path) -> PurePath:
         """Return a file's folder, relative to the root."""
@@ -84,13 +96,11 @@ class Pairing:
             self._places[folder] = place_of(folder)
         return self._places[folder]
 
-    def _in_place(self, annotation: Path, stem: str) -> list[str]:
-        return self._by_place.get((self.place(annotation), stem), [])
-
     def _could_describe(self, annotation: Path, image: str, stem: str) -> bool:
         """Tell whether an annotation with no image in its own place may describe this one."""
-        here, there = self.place(annotation), self.place(image)
-        if any(self.place(other) == there for other in self.annotations[stem]):
+        here = self.place(annotation)
+        there = self.place(image)
+        if (there, stem) in self.annotations.by_place:
             return False
         if here < there or there < here:
             return self.folder(annotation) not in self._side_by_side
@@ -101,9 +111,9 @@ class Pairing:
     def image_of(self, annotation: Path) -> str | None:
         """Return the image that an annotation describes, or None if it is not there."""
         stem = self._stem(annotation)
-        images = self._in_place(annotation, stem) or [
+        images = self.images.by_place.get((self.place(annotation), stem)) or [
             image
-            for image in self.images.get(stem, ())
+            for image in self.images.by_stem.get(stem, ())
             if self._could_describe(annotation, image, stem)
         ]
         if len(images) < 2:

@@ -15,7 +15,12 @@ _SPLIT_WORDS = {
     "validation": "val",
     "dev": "val",
     "eval": "val",
+    "evaluation": "val",
+    "heldout": "test",
+    "holdout": "test",
     "test": "test",
+    "testdev": "test",
+    "tests": "test",
     "testing": "test",
     "trainval": "trainval",
 }
@@ -47,7 +52,10 @@ def split_in(name: str) -> str | None:
     >>> split_in("Validation"), split_in("fruit_train2017"), split_in("trains")
     ('val', 'train', None)
     """
-    splits = {_SPLIT_WORDS[word] for word in words_of(name) if word in _SPLIT_WORDS}
+    words = words_of(name)
+    if "test" in words and "dev" in words:  # COCO's and VisDrone's test-dev
+        words.remove("dev")
+    splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
     if splits == {"train", "val"}:
         return "trainval"
     return splits.pop() if len(splits) == 1 else None
@@ -79,7 +87,8 @@ def split_names(names: Iterable[str]) -> dict[str, str]:
 def folder_splits(folders: Collection[Path], root: Path) -> dict[str, set[Path]]:
     """Group a dataset's folders by split. The result is empty if they are not laid out as splits.
 
-    A folder's split is named by the outermost part of its path that the others do not share.
+    A folder's split is named by the outermost part of its path that the others do not share. But
+    `train/test` is no training folder: there, "train" is a vehicle or the name of an archive.
     """
     if not folders:
         return {}
@@ -91,7 +100,8 @@ def folder_splits(folders: Collection[Path], root: Path) -> dict[str, set[Path]]
         return {split: set(folders) for split in list(lone.values())[-1:]}
     groups = defaultdict(set)
     for folder, parts in sorted(paths.items()):
-        groups[next((named[part] for part in parts if part in named), "")].add(folder)
+        splits = [named[part] for part in parts if part in named]
+        groups[min(splits, key=lambda split: split == "train", default="")].add(folder)
     if rest := groups.pop("", None):
         if groups.keys() == {"train"}:  # as when there is a folder for each vehicle
             return {}

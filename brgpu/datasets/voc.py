@@ -1,16 +1,18 @@
 """A folder of PASCAL VOC annotations: one XML file an image, split by lists or by folders."""
 
+import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Self
 
 from brgpu.datasets.annotations import Annotations, Reading
 from brgpu.datasets.boxes import Frame
-from brgpu.datasets.entry import Entry
+from brgpu.datasets.classes import tidy
+from brgpu.datasets.entry import CategoryIds, Entry
 from brgpu.datasets.files import (
     folded,
     have_same_bytes,
@@ -19,9 +21,10 @@ from brgpu.datasets.files import (
     read_lines,
     visible,
 )
-from brgpu.datasets.pairing import Pairing, place_of, stem_of
+from brgpu.datasets.pairing import FileT, FileTable, Pairing, place_of, stem_of
 from brgpu.datasets.splits import find_split, folder_splits, split_names
-from brgpu.datasets.voc_xml import parse_xml, read_entry
+from brgpu.datasets.voc_xml import parse_xml, printable, read_entry, write_entry
+from brgpu.datasets.writers import Exported, Texts, as_text, by_split
 from brgpu.errors import BrgpuError
 from brgpu.images.walk import walk_files
 from brgpu.progress import progress
@@ -30,7 +33,6 @@ from brgpu.storage.folders import EXPORT_LIST
 
 _MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
 _CLASS_LIST = re.compile(r".+_(train|val|trainval|test)")
-_File = TypeVar("_File", str, Path)
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
@@ -51,6 +53,10 @@ def _scope(listing: Path) -> Path:
     return next(sets, listing).parent
 
 
+def _within(scope: str, files: list[FileT]) -> list[FileT]:
+    return [file for file in files if os.fspath(file).startswith(scope)]
+
+
 class VocFolder(Annotations):
     """The XML files under a folder."""
 
@@ -64,6 +70,14 @@ class VocFolder(Annotations):
                     self.files.append(folder / name)
             if folder.as_posix().lower().endswith(("imagesets/main", "imagesets")):
                 self.devkit_lists += [folder / name for name in names if name.endswith(".txt")]
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self | None:
+        found = cls(folder)
+        return found if found.files else None
+
+    def count_described(self, image_stems: Set[str]) -> int:
+        return sum(stem_of(file.name) in image_stems for file in self.files)
 
     @cached_property
     def images(self) -> list[str]:
@@ -83,9 +97,13 @@ class VocFolder(Annotations):
             beside = {file.stem: file for file in visible(self.path, "*.txt")}
             described = {file.stem for file in self.files}  # a YOLO label file is no list
             files = [beside[stem] for stem in split_names(beside.keys() - described)]
-        plain, by_class = defaultdict(list), defaultdict(list)
+        plain = defaultdict(list)
+        by_class = defaultdict(list)
+        # train_val.txt is a list by class only where "train" is a class.
+        has_trains = any(file.stem == "train_train" for file in files)
         for file in files:
-            if match := _CLASS_LIST.fullmatch(file.stem):
+            match = _CLASS_LIST.fullmatch(file.stem)
+            if match and (has_trains or file.stem != "train_val"):
                 by_class[match[1]].append(file)
             elif read_lines(file):
                 plain[file.stem].append(file)
@@ -97,7 +115,8 @@ class VocFolder(Annotations):
         """Each split's folders of XML files or, if those are all in one, of images."""
         if by_annotation := folder_splits({file.parent for file in self.files}, self.path):
             return by_annotation
-        described = (self._pairing.images.get(stem, ()) for stem in self._pairing.annotations)
+        by_stem = self._pairing.images.by_stem
+        described = (by_stem.get(stem, ()) for stem in self._pairing.annotations.by_stem)
         folders = {os.path.dirname(image) for images in described for image in images}
         return folder_splits(set(map(Path, folders)), self.path)
 
@@ -157,26 +176,30 @@ class VocFolder(Annotations):
             raise BrgpuError(f"{lists[0]}: none of its images has an XML file.")
         return list(dict.fromkeys(files)), list(dict.fromkeys(unlabelled))
 
-    def _named(self, line: str, by_stem: dict[str, list[_File]], scope: str) -> list[_File]:
+    def _named(self, line: str, table: FileTable[FileT], scope: str) -> list[FileT]:
         """Return the files that a list's line names by stem or path, maybe before more columns."""
         for name in dict.fromkeys([line, line.rsplit(None, 1)[0], line.split()[0]]):
             folder, _, last = name.replace("\\", "/").rpartition("/")
-            files = by_stem.get(folded(last)) or by_stem.get(stem_of(last), [])
-            files = [file for file in files if os.fspath(file).startswith(scope)]
+            stem = folded(last) if folded(last) in table.by_stem else stem_of(last)
+            files = table.by_stem.get(stem, [])
+            if len(files) > 1:  # thousands of videos may all number their frames alike
+                place = place_of(Path(scope).relative_to(self.path)) | place_of(Path(folder))
+                files = _within(scope, table.by_place.get((place, stem), [])) or files
+            files = _within(scope, files)
             if len(files) > 1 or (files and folder):
                 files = self._nearest(PurePosixPath(folder, last), files, scope)
             if files:
                 return files
         return []
 
-    def _nearest(self, written: PurePosixPath, files: list[_File], scope: str) -> list[_File]:
+    def _nearest(self, written: PurePosixPath, files: list[FileT], scope: str) -> list[FileT]:
         """Choose among files of one stem by the folders and the case that a list gives."""
         wanted = place_of(written.parent)
         outer = place_of(Path(scope).relative_to(self.path))
         places = {file: self._pairing.place(file) - outer for file in files}
         files = [file for file in files if places[file] <= wanted or wanted <= places[file]]
 
-        def distance(file: _File) -> tuple[int, bool]:
+        def distance(file: FileT) -> tuple[int, bool]:
             return len(places[file] ^ wanted), not written.name.startswith(Path(file).stem)
 
         least = min(map(distance, files), default=None)
@@ -216,3 +239,15 @@ class VocFolder(Annotations):
 def voc_splits(path: PathLike) -> list[str]:
     """Return the names of a VOC folder's splits."""
     return VocFolder(Path(os.path.abspath(path))).splits
+
+
+def write_voc(items: Sequence[Exported], ids: CategoryIds) -> Texts:
+    """Give the devkit's files, and CVAT's list of classes. An ignored box becomes difficult."""
+    texts = {f"Annotations/{item.stem}.xml": write_entry(item.entry, item.file) for item in items}
+    for split, part in by_split(items).items():
+        if part:
+            texts[f"ImageSets/Main/{split}.txt"] = as_text(sorted(item.stem for item in part))
+    names = [printable(tidy(name)) for name in ids]
+    if any(":" in name or name.startswith("#") for name in names):  # a label map cannot hold these
+        return texts | {"dataset_meta.json": json.dumps({"labels": names})}
+    return texts | {"labelmap.txt": as_text([f"{name}:::" for name in names])}

@@ -3,35 +3,42 @@
 import io
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, SubElement, indent, iterparse, tostring
 
 from brgpu.datasets.boxes import Frame, Header, around_centre, enclose_rotated
-from brgpu.datasets.classes import class_name
+from brgpu.datasets.classes import class_name, tidy
 from brgpu.datasets.entry import Entry
 from brgpu.datasets.files import MAX_DEPTH
+from brgpu.datasets.writers import rounded
 from brgpu.errors import BrgpuError
 
 _DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)")
-_FLAG_WORDS = {"": 0, "false": 0, "unspecified": 0, "true": 1}
+_NOT_IN_XML = re.compile(r"[\x00-\x1f\ufffe\uffff]")
+_FLAG_WORDS = {"": 0, "false": 0, "no": 0, "unspecified": 0, "true": 1, "yes": 1}
 
 
 def parse_xml(path: Path) -> Element:
-    """Return a file's root element, with all tags in lower case."""
-    from defusedxml import DefusedXmlException
-    from defusedxml.ElementTree import iterparse
+    """Return a file's root element, with all tags in lower case and without their namespaces."""
+    from defusedxml import DefusedXmlException, ElementTree
 
-    content = path.read_bytes()
+    content = path.read_bytes().lstrip()
     declared = _DECLARED_ENCODING.match(content)
     depth = 0
     try:
         # The parser itself refuses multi-byte encodings such as GB2312 and Shift JIS.
-        file = (
-            io.StringIO(content.decode(declared[1].decode())) if declared else io.BytesIO(content)
-        )
-        for event, element in iterparse(file, ("start", "end")):
-            depth += 1 if event == "start" else -1
-            element.tag = element.tag.lower()
+        text = content.decode(declared[1].decode()) if declared else content
+        file = io.StringIO(text) if isinstance(text, str) else io.BytesIO(text)
+        # An entity is declared with "<!". Where there is none, Python's faster parser is safe.
+        may_have_entities = "!" in text if isinstance(text, str) else b"!" in text
+        parse = ElementTree.iterparse if may_have_entities else iterparse
+        for event, element in parse(file, ("start", "end")):
+            if event == "end":
+                depth -= 1
+                continue
+            depth += 1
+            element.tag = element.tag.rpartition("}")[2].lower()
             if depth > MAX_DEPTH:
                 raise ParseError(f"nested over the limit of {MAX_DEPTH} deep")
     except DefusedXmlException as error:
@@ -40,6 +47,15 @@ def parse_xml(path: Path) -> Element:
         raise BrgpuError(f"{path}: cannot be read as XML: {error}.") from error
     root: Element = element
     return root
+
+
+def _objects(parent: Element) -> Iterator[Element]:
+    """Yield each <object>, even within a wrapper such as <objects>, but not within another."""
+    for child in parent:
+        if child.tag == "object":
+            yield child
+        elif len(child):
+            yield from _objects(child)
 
 
 def _number(parent: Element, tag: str, where: str, *, optional: bool = False) -> float:
@@ -74,7 +90,7 @@ def _box(thing: Element, where: str) -> list[float]:
 def read_entry(annotation: Path, root: Element, image: str, frame: Frame | None) -> Entry:
     """Return the entry that the parsed file `annotation` gives for its image."""
     boxes, names, difficult, truncated = [], [], [], []
-    for i, thing in enumerate(root.findall("object"), 1):
+    for i, thing in enumerate(_objects(root), 1):
         where = f"{annotation}, object {i}"
         if not (name := (thing.findtext("name") or "").strip()):
             raise BrgpuError(f"{where}: it has no <name>.")
@@ -88,3 +104,32 @@ def read_entry(annotation: Path, root: Element, image: str, frame: Frame | None)
     frame = header.choose_frame(frame, where, declared, boxed=bool(boxes))
     upright = header.to_upright(boxes, frame)
     return Entry(image, header.size, upright, names, difficult, truncated, where)
+
+
+def printable(text: str) -> str:
+    """Return the text with a space for each character that XML cannot hold."""
+    return _NOT_IN_XML.sub(" ", text)
+
+
+def _add(parent: Element, **values: object) -> None:
+    for tag, value in values.items():
+        SubElement(parent, tag).text = printable(str(value))
+
+
+def write_entry(entry: Entry, file: str) -> str:
+    """Return the XML text for an entry whose image is saved as `file`."""
+    root = Element("annotation")
+    _add(root, folder="JPEGImages", filename=file)
+    _add(SubElement(root, "size"), width=entry.size[0], height=entry.size[1], depth=3)
+    for i, (x0, y0, x1, y1) in enumerate(entry.boxes.tolist()):
+        thing = SubElement(root, "object")
+        _add(thing, name=tidy(entry.names[i]), pose="Unspecified")
+        _add(thing, truncated=int(entry.truncated[i]), difficult=int(entry.ignore[i]))
+        if entry.scores:
+            _add(thing, score=entry.scores[i])
+        xmin, ymin = rounded(x0 + 1), rounded(y0 + 1)
+        # Corners that meet would be read as no box.
+        xmax, ymax = rounded(max(x1, xmin + 0.001)), rounded(max(y1, ymin + 0.001))
+        _add(SubElement(thing, "bndbox"), xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
+    indent(root)
+    return tostring(root, "unicode") + "\n"

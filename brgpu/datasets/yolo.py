@@ -1,25 +1,44 @@
 """YOLO annotations: a text file an image, with boxes as shares of the image's size."""
 
+import logging
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import yaml
 
 from brgpu.datasets.annotations import Annotations, Reading
 from brgpu.datasets.boxes import MAX_SHARE, Frame, Header, around_centre
-from brgpu.datasets.entry import Entry
+from brgpu.datasets.classes import tidy
+from brgpu.datasets.entry import CategoryIds, Entry
 from brgpu.datasets.files import Line, existing, only_image, photos_among, read_lines
+from brgpu.datasets.pairing import stem_of
 from brgpu.datasets.splits import find_split, folder_splits
-from brgpu.datasets.yolo_config import YoloConfig
+from brgpu.datasets.writers import Exported, Texts, as_text, by_split
+from brgpu.datasets.yolo_config import (
+    CLASS_LIST_SUFFIXES,
+    CONFIG_SUFFIXES,
+    YoloConfig,
+    class_lists_under,
+    find_config,
+)
 from brgpu.errors import BrgpuError
 from brgpu.images.walk import walk_files
 from brgpu.progress import progress
 
 _IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 _LABEL_FOLDERS = ("labels", "annotations", "label")
-_BOX, _TRIANGLE = 4, 6  # values after the class
+_BOX = 4  # values after the class
+_TRIANGLE = 6
+# Where Ultralytics and YOLOv5 put their plots and predictions.
+_RUNS = re.compile(r"runs[/\\](detect|segment|obb|pose|train|val)[/\\]")
+
+log = logging.getLogger("brgpu")
 
 
 class _Row(NamedTuple):
@@ -104,28 +123,54 @@ def _is_label_file(path: Path) -> bool:
     return path.name.lower() != "classes.txt" and path.is_file()
 
 
+def _holds_rows(path: Path) -> bool:
+    """Tell a label file from a note or a list of names."""
+    return _is_label_file(path) and re.match(rb"\W*(\d|$)", path.read_bytes()) is not None
+
+
 def _refuse_strays(labels: set[Path]) -> None:
     """Raise if a folder of labels holds one whose image is missing."""
     for folder in sorted({label.parent for label in labels}):
         if "labels" in map(str.lower, folder.parts[-3:]):
             texts = (path for path in folder.glob("[!.]*.txt") if path not in labels)
-            if stray := min(filter(_is_label_file, texts), default=None):
+            if stray := min(filter(_holds_rows, texts), default=None):
                 raise BrgpuError(f"{stray}: there is no image named {stray.stem}.")
 
 
 class YoloFiles(Annotations):
     """The label files that a configuration leads to or, without one, those under a folder."""
 
+    suffixes = CONFIG_SUFFIXES + CLASS_LIST_SUFFIXES
     in_pixels = False
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._config = YoloConfig(path)
-        self._declared = self._config.splits()
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self | None:
+        if config := find_config(folder):
+            return cls(config)
+        return cls(folder) if any(class_lists_under(folder)) else None
+
+    def count_described(self, image_stems: Set[str]) -> int:
+        folder = self.path if self.path.is_dir() else self.path.parent
+        count = sum(stem_of(file.stem) in image_stems for file in folder.rglob("*.txt"))
+        if not count:  # the settings may point out of the folder
+            with suppress(BrgpuError):
+                return sum(map(_is_label_file, self._declared_images(None)))
+        return count
+
+    @cached_property
+    def _config(self) -> YoloConfig:
+        return YoloConfig(self.path)
+
+    @cached_property
+    def _declared(self) -> dict[str, list[Path | None]]:
+        return self._config.splits()
 
     @cached_property
     def _everything(self) -> dict[Path, list[str]]:
-        return _by_label_file(walk_files(self._config.folder))
+        """Every image in the folder, by its label file."""
+        start = len(os.path.join(self._config.folder, ""))
+        images = walk_files(self._config.folder)
+        return _by_label_file(image for image in images if not _RUNS.match(image, start))
 
     @cached_property
     def _folders(self) -> dict[str, set[Path]]:
@@ -207,3 +252,33 @@ class YoloFiles(Annotations):
         names = dict.fromkeys(name for own in classes.values() for name in own.values())
         bare = (image for label in groups if label not in labelled for image in groups[label])
         return Reading(entries, list(names), unlabelled=photos_among(bare))
+
+
+def _yolo_rows(entry: Entry, numbers: dict[str, int]) -> list[str]:
+    width, height = entry.size
+    rows = []
+    for i, (x0, y0, x1, y1) in enumerate(entry.boxes.tolist()):
+        if not entry.crowd[i]:
+            centre = f"{(x0 + x1) / 2 / width:.8f} {(y0 + y1) / 2 / height:.8f}"
+            size = f"{(x1 - x0) / width:.8f} {(y1 - y0) / height:.8f}"
+            rows.append(f"{numbers[entry.names[i]]} {centre} {size}")
+    return rows
+
+
+def write_yolo(items: Sequence[Exported], ids: CategoryIds) -> Texts:
+    """Give one folder of labels, as Label Studio needs, and the splits as lists of images.
+
+    The format has no flags, so crowds are left out.
+    """
+    if flagged := sum(sum(item.entry.ignore) for item in items):
+        log.warning(
+            "YOLO cannot mark %d boxes as ignored: crowds are left out, others kept.", flagged
+        )
+    numbers = {name: i for i, name in enumerate(ids)}
+    texts = {f"labels/{item.stem}.txt": as_text(_yolo_rows(item.entry, numbers)) for item in items}
+    for split, part in by_split(items).items():
+        texts[f"{split}.txt"] = as_text(sorted(f"./images/{item.file}" for item in part))
+    config = {"train": "train.txt", "val": "val.txt", "names": dict(enumerate(ids))}
+    texts["data.yaml"] = yaml.safe_dump(config, allow_unicode=True, sort_keys=False)
+    texts["classes.txt"] = as_text([tidy(name) for name in ids])
+    return texts

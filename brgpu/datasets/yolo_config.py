@@ -3,7 +3,12 @@
 Ultralytics has a `data.yaml`, and Darknet an `obj.data`. Other tools write only a list of classes.
 """
 
+import fnmatch
+import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +19,7 @@ from brgpu.datasets.files import (
     check_depth,
     existing,
     have_same_bytes,
+    is_hidden,
     read_lines,
     too_deep,
     visible,
@@ -25,7 +31,9 @@ from brgpu.images.walk import IMAGE_SUFFIXES
 _YAML = (".yaml", ".yml")
 CONFIG_SUFFIXES = (*_YAML, ".data")
 CLASS_LIST_SUFFIXES = (".txt", ".names", ".labels")
-_CLASS_LISTS = ("[Cc]lasses.txt", "*.names", "_darknet.labels")
+# The names of a list of classes, the most usual first.
+_CLASS_LISTS = ("[Cc]lasses.txt", "*.names", "_darknet.labels", "labels.txt")
+_CLASS_LIST_NAME = re.compile("|".join(map(fnmatch.translate, _CLASS_LISTS)))
 _NO_SPLITS = frozenset("backup classes download eval labels names nc path results".split())
 _DATASET_KEY = re.compile(rb"\b(names|train)['\"]?\s*[:=]", re.IGNORECASE)
 
@@ -51,10 +59,14 @@ def _describes_a_dataset(path: Path) -> bool:
         return _DATASET_KEY.search(file.read(2**16)) is not None
 
 
-def has_class_list(folder: Path) -> bool:
-    """Tell whether a folder, or one of the two levels below it, holds a list of classes."""
-    nested = ("*/" * depth + name for depth in range(3) for name in _CLASS_LISTS)
-    return any(visible(folder, pattern) for pattern in nested)
+def class_lists_under(folder: Path, depth: int = 2) -> Iterator[Path]:
+    """Yield the lists of classes in a folder, and in `depth` levels of folders below it."""
+    with suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            if _CLASS_LIST_NAME.match(entry.name) and not entry.name.startswith("."):
+                yield Path(entry)
+            elif depth and entry.is_dir() and not is_hidden(Path(entry)):
+                yield from class_lists_under(Path(entry), depth - 1)
 
 
 def _load_yaml(path: Path) -> dict[str, Any]:
@@ -109,18 +121,21 @@ class YoloConfig:
 
     def locate(self, written: str) -> Path | None:
         """Return what a path in the settings points to, even if it is another machine's."""
-        if not (written := written.strip().replace("\\", "/")):
+        written = written.strip().replace("\\", "/")
+        if not written:
             return None
-        base = self._values.get("path")
-        root = self.folder / base.replace("\\", "/") if isinstance(base, str) else self.folder
+        root = self._values.get("path")
+        root = root.replace("\\", "/") if isinstance(root, str) else ""
         parts = [part for part in written.split("/") if part]
-        starts = len(parts)
+        ends = ["/".join(parts[first:]) for first in range(len(parts))]
         # `train/images` must not come down to a folder `images` that other splits would find too.
         if len(parts) > 1 and parts[-1] == "images" and split_in(parts[-2]):
-            starts -= 1
-        places = [self.folder / written.removeprefix("../")] if written.startswith("../") else []
-        places += [root / written, *(self.folder.joinpath(*parts[i:]) for i in range(starts))]
-        return next(filter(None, map(existing, places)), None)
+            ends.pop()
+        roboflows = [written.removeprefix("../")] if written.startswith("../") else []
+        within_root = [os.path.join(root, written)]
+        within_moved_root = [os.path.join(os.path.basename(root.rstrip("/")), written)]
+        places = dict.fromkeys(roboflows + within_root + ends + within_moved_root)
+        return next(filter(None, (existing(self.folder / place) for place in places)), None)
 
     def splits(self) -> dict[str, list[Path | None]]:
         """Return each declared split's folders or lists of images, with None for a missing one."""
@@ -156,22 +171,34 @@ class YoloConfig:
                 raise BrgpuError(f"{self.path}: names should map numbers to classes.") from None
         else:
             file = self.locate(names) if isinstance(names, str) else None
-            lines = read_lines(file if file and file.is_file() else self._class_list(label_folder))
-            numbered = dict(enumerate(line.text for line in lines))
+            if file is None or not file.is_file():
+                file = self._class_list(label_folder)
+            if file is None:
+                return self._unnamed_classes(label_folder)
+            numbered = dict(enumerate(line.text for line in read_lines(file)))
         return {k: class_name(numbered[k], str(self.path)) for k in sorted(numbered)}
 
-    def _class_list(self, label_folder: Path) -> Path:
+    def _class_list(self, label_folder: Path) -> Path | None:
         if self.path.is_file() and self.path.suffix.lower() in CLASS_LIST_SUFFIXES:
             return self.path
         upwards = [label_folder, *label_folder.parents]
-        folders = [folder for folder in upwards if folder.is_relative_to(self.folder)]
-        if file := next(
-            filter(None, map(class_list_in, [*folders, self.folder, label_folder])), None
-        ):
-            return file
-        elsewhere = visible(self.folder, *(up + n for up in ("*/", "*/*/") for n in _CLASS_LISTS))
-        if elsewhere and have_same_bytes(elsewhere):
-            return elsewhere[0]
-        raise BrgpuError(
-            f"{self.path} has no names, and there is no classes.txt in {label_folder}."
-        )
+        within = [folder for folder in upwards if folder.is_relative_to(self.folder)]
+        for folder in [*within, self.folder, label_folder]:
+            if file := class_list_in(folder):
+                return file
+        return self._only_class_list
+
+    @cached_property
+    def _only_class_list(self) -> Path | None:
+        """A list from anywhere in the dataset, if all of them agree."""
+        files = sorted(class_lists_under(self.folder))
+        return files[0] if files and have_same_bytes(files) else None
+
+    def _unnamed_classes(self, label_folder: Path) -> dict[int, str]:
+        """Name classes as Ultralytics does, where the settings give only their number."""
+        count = str(self._values.get("nc"))
+        if not re.fullmatch(r"[1-9]\d{0,4}", count):
+            raise BrgpuError(
+                f"{self.path} has no names, and there is no classes.txt in {label_folder}."
+            )
+        return {number: f"class_{number}" for number in range(int(count))}

@@ -1,8 +1,16 @@
 """The folders that annotation tools write: their format, their splits and their pairs of files."""
 
+import json
+from unittest.mock import Mock
+
 import pytest
 
 import brgpu
+from brgpu.datasets.annotations import Annotations, Reading
+from brgpu.datasets.boxes import Header
+from brgpu.datasets.entry import Entry
+from brgpu.datasets.formats import FORMATS, Format
+from brgpu.datasets.pairing import Pairing
 from tests.datasets.trees import BOX, XML, coco, relative, usual_splits, write
 from tests.helpers import voc_xml
 
@@ -183,6 +191,73 @@ LAYOUTS = {
         },
         ["train2017/0.jpg", "val2017/0.jpg"],
     ),
+    **{
+        f"voc, {name}": (
+            f"train/a.jpg train/a.xml {name}/b.jpg {name}/b.xml",
+            {},
+            ["train/a.jpg", f"{name}/b.jpg"],
+        )
+        for name in ("evaluation", "holdout", "tests", "test-dev")
+    },
+    "voc, vehicles with splits": (
+        "bus/train/a.jpg bus/train/a.xml train/test/b.jpg train/test/b.xml",
+        {},
+        ["bus/train/a.jpg", "train/test/b.jpg"],
+    ),
+    "voc, train_val": (
+        DEVKIT,
+        {"ImageSets/Main/train_val.txt": "a", "ImageSets/Main/test.txt": "b"},
+        ["JPEGImages/a.jpg", "JPEGImages/b.jpg"],
+    ),
+    "voc of trains from vott": (
+        DEVKIT,
+        {"ImageSets/Main/train_train.txt": "a 1", "ImageSets/Main/train_val.txt": "b 1"},
+        ["JPEGImages/a.jpg", "JPEGImages/b.jpg"],
+    ),
+    "voc, a stray coco file": (
+        "a.jpg a.xml b.jpg b.xml c.jpg d.jpg e.jpg",
+        {"old.json": coco("c.jpg")},
+        ["a.jpg b.jpg"] * 2,
+    ),
+    "coco, a stray yolo label": (
+        "a.jpg a.txt b.jpg",
+        CLASSES | {"set.json": coco("a.jpg", "b.jpg")},
+        ["a.jpg b.jpg"] * 2,
+    ),
+    "yolo, a stray devkit": (
+        YOLO + " old/JPEGImages/z.jpg old/Annotations/z.xml",
+        {"data.yaml": YAML, "old/ImageSets/Main/train.txt": "z"},
+        ["images/train/a.jpg", "images/val/b.jpg"],
+    ),
+    "yolo, its folder beside the yaml": (
+        " ".join(f"set/{name}" for name in YOLO.split()),
+        {"data.yaml": YAML + "path: /content/datasets/set"},
+        ["set/images/train/a.jpg", "set/images/val/b.jpg"],
+    ),
+    "yolo, a note and the runs of a trainer": (
+        YOLO + " runs/detect/val/b.jpg runs/detect/val/labels/b.txt",
+        {"labels.txt": "cat", "labels/train/README.txt": "Drawn by Ann."},
+        ["images/train/a.jpg", "images/val/b.jpg"],
+    ),
+    "coco from cvat, split afterwards": (
+        "images/0.jpg images/1.jpg",
+        {
+            "annotations/instances_default.json": coco("0.jpg", "1.jpg"),
+            "annotations/train.json": coco("0.jpg"),
+            "annotations/val.json": coco("1.jpg"),
+        },
+        ["images/0.jpg", "images/1.jpg"],
+    ),
+    "coco, named from the top": (
+        "train/0.jpg val/0.jpg",
+        {f"{split}/boxes.json": coco(f"{split}/0.jpg") for split in ("train", "val")},
+        ["train/0.jpg", "val/0.jpg"],
+    ),
+    "coco from label studio": (
+        "images/0.jpg",
+        {"result.json": coco("images/7/0.jpg", info={"contributor": "Label Studio"})},
+        ["images/0.jpg"] * 2,
+    ),
 }
 
 
@@ -237,3 +312,73 @@ def test_xml_in_its_declared_encoding(tmp_path, encoding):
     xml = f"<?xml version='1.0' encoding='{encoding}'?>" + voc_xml([("人", (11, 21, 50, 60))])
     data = brgpu.Dataset.open(write(tmp_path, "a.jpg", {"a.xml": xml.encode(encoding)}))
     assert (data.labels, data.boxes[0].tolist()) == ([["人"]], [BOX])
+
+
+@pytest.mark.parametrize(
+    "xml",
+    [
+        XML.replace("<object>", "<objects><object>").replace("</object>", "</object></objects>"),
+        XML.replace("<annotation>", "<annotation xmlns='urn:voc'>"),
+        XML.replace("</name>", "</name><difficult>No</difficult>"),
+        "\n  <?xml version='1.0' encoding='UTF-8'?><!-- by a script -->" + XML,
+    ],
+)
+def test_xml_as_scripts_write_it(tmp_path, xml):
+    data = brgpu.Dataset.open(write(tmp_path, "a.jpg", {"a.xml": xml}))
+    assert (data.counts(), data.boxes[0].tolist()) == ({"cat": 1}, [BOX])
+
+
+def test_an_image_that_coco_lists_for_each_box_is_one_image(tmp_path):
+    document = json.loads(coco("a.jpg", "a.jpg", "a.jpg"))
+    document["annotations"][2]["bbox"] = [1, 2, 3, 4]
+    data = brgpu.Dataset.open(write(tmp_path, "a.jpg", {"set.json": json.dumps(document)}))
+    assert [boxes.tolist() for boxes in data.boxes] == [[BOX, [1, 2, 4, 6]]]
+
+
+def test_a_broken_file_does_not_give_way_to_a_stray(tmp_path):
+    write(tmp_path, "a.jpg a.xml b.jpg", {"set.json": coco("a.jpg", "b.jpg")[:-9]})
+    with pytest.raises(brgpu.BrgpuError, match="cannot be read as JSON"):
+        brgpu.Dataset.open(tmp_path)
+
+
+def test_classes_that_are_only_counted_are_named_as_by_ultralytics(tmp_path):
+    write(tmp_path, YOLO, {"data.yaml": YAML.replace("names: [cat]", "nc: 2")})
+    assert brgpu.Dataset.open(tmp_path).counts() == {"class_0": 2, "class_1": 0}
+
+
+def test_a_list_of_frames_takes_linear_work(tmp_path, monkeypatch):
+    frames = [f"video{i}/0" for i in range(60)]
+    names = " ".join(f"Data/{frame}.jpg Annotations/{frame}.xml" for frame in frames)
+    write(tmp_path, names, {"ImageSets/train.txt": "\n".join(frames[::2])})
+    place = Mock(side_effect=Pairing.place)
+    monkeypatch.setattr(Pairing, "place", lambda *arguments: place(*arguments))
+    data = brgpu.Dataset.open(tmp_path, "train")
+    assert relative(data.images, tmp_path).split() == [f"Data/{f}.jpg" for f in frames[::2]]
+    assert place.call_count < 10 * len(frames)
+
+
+def test_a_new_format_is_one_entry_in_the_table(tmp_path, monkeypatch):
+    class Table(Annotations):
+        splits = ()
+
+        @classmethod
+        def in_folder(cls, folder):
+            return cls(folder) if (folder / "boxes.csv").exists() else None
+
+        def count_described(self, image_stems):
+            return len(self.read(None, None).entries)
+
+        def read(self, split, frame):
+            file, name, *box = (self.path / "boxes.csv").read_text().split(",")
+            header = Header.read(str(self.path / "images" / file))
+            boxes = header.to_upright([list(map(float, box))], "upright")
+            return Reading([Entry(header.path, header.size, boxes, [name], [False])])
+
+    def write_table(items, ids):
+        ((entry, file, _),) = items
+        return {"boxes.csv": ",".join(map(str, [file, *entry.names, *entry.boxes[0].tolist()]))}
+
+    monkeypatch.setitem(FORMATS, "csv", Format(Table, write_table))
+    data = brgpu.Dataset.open(write(tmp_path / "voc", "a.jpg a.xml"))
+    data.export(tmp_path / "out", "csv")
+    assert brgpu.Dataset.open(tmp_path / "out") == data
