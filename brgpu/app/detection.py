@@ -25,21 +25,23 @@ Assignments = Annotated[
     ),
 ]
 
+_BOOLEANS = {"true": True, "false": False}
+
 
 def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
-    """NAME=VALUE strings as options of a detector."""
-    from brgpu.detection.settings import Settings
+    """Return NAME=VALUE strings as options of a detector."""
+    from brgpu.detection.families import option_defaults
 
+    defaults = option_defaults()
     options = {}
-    for name, _, text in (item.partition("=") for item in assignments or []):
-        if name not in (defaults := vars(Settings())):
+    for assignment in assignments or []:
+        name, _, text = assignment.partition("=")
+        if name not in defaults:
             raise BadParameter(f"--set: there is no setting '{name}'.")
         kind = type(defaults[name])
         try:
-            options[name] = (
-                {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
-            )
-        except (KeyError, ValueError, TypeError):
+            options[name] = _BOOLEANS[text.lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
             raise BadParameter(
                 f"--set {name} takes a value of type {kind.__name__}, not '{text}'."
             ) from None

@@ -4,7 +4,8 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,17 +15,16 @@ from torch import Tensor
 from brgpu.datasets.dataset import Dataset, Unlabelled
 from brgpu.detection.arguments import Images, check_dataset, check_path
 from brgpu.detection.checkpoint import opened_detector
+from brgpu.detection.families import family_of, from_stored, to_stored
 from brgpu.detection.features import Features
-from brgpu.detection.neural.ranking import NeuralRanking
+from brgpu.detection.ranking import Ranking
 from brgpu.detection.reading import Input, Picture, Skipped, read_pictures, without_skipped
 from brgpu.detection.results import Detections, Evaluation, score_detections
 from brgpu.detection.search import Leaves, search
 from brgpu.detection.seen import SeenImages
-from brgpu.detection.settings import SEARCH_SETTINGS, Settings
+from brgpu.detection.settings import SearchSettings, Settings
 from brgpu.detection.suppression import collect_detections
-from brgpu.detection.svm.ranking import Ranker, Ranking, TaskMap
-from brgpu.detection.svm.words import WordMaps
-from brgpu.detection.tokens import Tokens
+from brgpu.detection.svm.ranking import Ranker, TaskMap
 from brgpu.detection.training.isolation import isolated
 from brgpu.devices import Device, choose_device
 from brgpu.distributed import worker_group
@@ -53,7 +53,7 @@ class Detector:
         self,
         classes: Sequence[str],
         features: Features,
-        ranking: Ranking | NeuralRanking,
+        ranking: Ranking[Any],
         origin: dict[str, Any] | None = None,
         seen: SeenImages | None = None,
     ) -> None:
@@ -105,21 +105,20 @@ class Detector:
 
             return train(data, feeding, chosen, options)
 
-    def with_ranking(self, ranking: Ranking | NeuralRanking) -> "Detector":
+    def with_ranking(self, ranking: Ranking[Any]) -> "Detector":
         """The same detector with another ranking function."""
         return Detector(self.classes, self.features, ranking, self.origin, self.seen)
 
     def searching(self, **options: Any) -> "Detector":
         """The same detector with other search settings, such as `max_calls` or `stop`."""
-        if fixed := options.keys() - set(SEARCH_SETTINGS):
-            raise BrgpuError(
-                f"After training, only {', '.join(SEARCH_SETTINGS)} can be set, not {min(fixed)}."
-            )
+        if fixed := options.keys() - SearchSettings.names():
+            listed = ", ".join(SearchSettings.names())
+            raise BrgpuError(f"After training, only {listed} can be set, not {min(fixed)}.")
         return self.with_ranking(replace(self.ranking, settings=self.settings.changed(**options)))
 
     def bundle(self) -> Bundle:
         """All that it knows."""
-        bundle = Bundle({"classes": self.classes, "settings": asdict(self.settings)})
+        bundle = Bundle({"classes": self.classes, "settings": to_stored(self.settings)})
         bundle.settings["origin"] = self.origin
         bundle.put("features", self.features.bundle())
         bundle.put("ranking", self.ranking.bundle())
@@ -131,24 +130,20 @@ class Detector:
         cls, bundle: Bundle, ranker: Ranker | None = None, task_map: TaskMap | None = None
     ) -> "Detector":
         """The inverse of `bundle`."""
-        settings = Settings(**bundle.settings["settings"])
+        settings = from_stored(bundle.settings["settings"])
         origin = bundle.settings.get("origin", {})  # format version 1 has none
         seen = SeenImages(sampled_files=frozenset(map(tuple, origin.get("files", ()))))
         if "seen" in bundle.settings:
             seen |= SeenImages.from_bundle(bundle.part("seen"))
-        ranking: Ranking | NeuralRanking
-        features: Features
-        if settings.ranker == "neural":
-            ranking = NeuralRanking.from_bundle(bundle.part("ranking"), settings)
-            features = Tokens.from_bundle(bundle.part("features"), ranking.box_limits.device)
-        else:
-            ranking = Ranking.from_bundle(bundle.part("ranking"), settings, ranker, task_map)
-            features = WordMaps.from_bundle(bundle.part("features"))
+        family = family_of(settings.ranker)
+        custom_parts = {"ranker": ranker, "task_map": task_map}
+        ranking = family.ranking.from_bundle(bundle.part("ranking"), settings, custom_parts)
+        features = family.features.from_bundle(bundle.part("features"), ranking.device)
         return cls(bundle.settings["classes"], features, ranking, origin, seen)
 
     def __reduce__(self) -> tuple[Callable[..., "Detector"], tuple[object, ...]]:
         """A pickle or a copy holds what a file does, and follows `torch.load`'s `map_location`."""
-        return self.from_bundle, (self.bundle(), *self.ranking.own)
+        return partial(self.from_bundle, **self.ranking.custom_parts), (self.bundle(),)
 
     def save(self, path: PathLike) -> None:
         """Write one file, atomically. Only another detector is ever replaced."""
@@ -202,7 +197,9 @@ class Detector:
         with worker_group(distributed, self.device) as workers:
             local = self
             if workers.device != self.device:
-                local = self.from_bundle(self.bundle().to(workers.device), *self.ranking.own)
+                local = self.from_bundle(
+                    self.bundle().to(workers.device), **self.ranking.custom_parts
+                )
             workers.jobs = {"detect": local._job}
             if not workers.is_leader:
                 workers.serve()

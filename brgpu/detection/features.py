@@ -37,7 +37,12 @@ class Features(ABC):
 
     @abstractmethod
     def bundle(self) -> Bundle:
-        """Its state."""
+        """Return its state."""
+
+    @classmethod
+    @abstractmethod
+    def from_bundle(cls, bundle: Bundle, device: torch.device) -> "Features":
+        """Restore it on `device`."""
 
     def cached(self, sources: Sequence[ImageLike], mirror: bool = False) -> Iterator[Tensor]:
         """`extract`, on the CPU, for each source. Files go through the disk cache."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from brgpu.detection.results import Detections
 from brgpu.detection.search import Leaves, SearchProblem
-from brgpu.detection.settings import Settings
+from brgpu.detection.settings import SearchSettings
 from brgpu.images.decode import Size
 from brgpu.metrics.boxes import iou
 
@@ -31,7 +31,7 @@ def collect_detections(
     leaves: Leaves,
     sizes: Sequence[Size],
     names: Sequence[str],
-    settings: Settings,
+    settings: SearchSettings,
 ) -> list[Detections]:
     """The detections in images of these original `sizes`, for classes of these `names`."""
     images = problem.images[leaves.lanes]

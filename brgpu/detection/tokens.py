@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,15 +19,32 @@ from brgpu.storage.bundle import Bundle
 #: A token is scaled to a standard deviation of this, and stored in bytes.
 SPREAD = 20.0
 _WHOLE = 2500  # tokens; attention is quadratic, so larger images are cut into tiles
-_TILE, _MARGIN = 40, 4
+_TILE = 40  # tokens a side
+_MARGIN = 4  # tokens that a tile sees beyond each edge
 
 
-def _spans(length: int) -> Iterator[tuple[slice, slice]]:
-    """Along one axis: the tokens that each tile gives, and those that it sees."""
+class _Span(NamedTuple):
+    """A tile's extent along one axis.
+
+    Attributes:
+        pixels: The part of the image that it sees, with its margins.
+        inner: Its tokens without those of the margins.
+        place: Where those go among the image's tokens.
+    """
+
+    pixels: slice
+    inner: slice
+    place: slice
+
+
+def _spans(length: int) -> Iterator[_Span]:
+    """Cut an axis of `length` tokens into tiles."""
     count = math.ceil(length / _TILE)
-    for i in range(count):
-        start, stop = length * i // count, length * (i + 1) // count
-        yield slice(start, stop), slice(max(0, start - _MARGIN), min(length, stop + _MARGIN))
+    for start, stop in pairwise(length * i // count for i in range(count + 1)):
+        first = max(0, start - _MARGIN)
+        end = min(length, stop + _MARGIN)
+        pixels = slice(first * Tokens.step, end * Tokens.step)
+        yield _Span(pixels, slice(start - first, stop - first), slice(start, stop))
 
 
 class Tokens(Features):
@@ -38,7 +55,9 @@ class Tokens(Features):
     def __init__(self, model: Model, resolution: int) -> None:
         if not model.family.startswith("dinov2"):
             raise BrgpuError(f"A detector needs a DINOv2 model, and {model.name} is not one.")
-        self.model, self.resolution, self.device = model, resolution, model.device
+        self.model = model
+        self.resolution = resolution
+        self.device = model.device
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -46,7 +65,7 @@ class Tokens(Features):
 
     @classmethod
     def choose(cls, settings: Settings, device: torch.device) -> "Tokens":
-        """Those that `settings` ask for, downloaded if need be."""
+        """Return the features that `settings` ask for. The model is downloaded if need be."""
         advice = "Give its folder as --set model=FOLDER, or use --features sift, which needs none."
         return cls(Model.find(settings.model, device, advice), settings.resolution)
 
@@ -57,23 +76,20 @@ class Tokens(Features):
         return width, height
 
     def grid(self, images: Tensor) -> Tensor:
-        """(B, 3, H, W) uint8 -> (B, H / 14, W / 14, D) int8."""
+        """Return the (B, H / 14, W / 14, D) int8 tokens of (B, 3, H, W) uint8 images."""
         rows, columns = (side // self.step for side in images.shape[2:])
         if rows * columns <= _WHOLE:
             tokens = self.model.vision.tokens(images).float()
             tokens = F.layer_norm(tokens, tokens.shape[3:]).mul_(SPREAD)
             return tokens.round_().clamp_(-127, 127).to(torch.int8)
         out = images.new_empty(len(images), rows, columns, self.model.dim, dtype=torch.int8)
-        for (ys, seen_ys), (xs, seen_xs) in product(_spans(rows), _spans(columns)):
-            y, x = (slice(s.start * self.step, s.stop * self.step) for s in (seen_ys, seen_xs))
-            tile = self.grid(images[:, :, y, x])[:, ys.start - seen_ys.start :]
-            out[:, ys, xs] = tile[
-                :, : ys.stop - ys.start, xs.start - seen_xs.start : xs.stop - seen_xs.start
-            ]
+        for y, x in product(_spans(rows), _spans(columns)):
+            tile = self.grid(images[:, :, y.pixels, x.pixels])
+            out[:, y.place, x.place] = tile[:, y.inner, x.inner]
         return out
 
     def extract(self, images: Tensor, mirror: bool = False) -> Tensor:
-        """(B, 3, H, W) uint8 -> (B, 1 + mirror, D, H / 14, W / 14) int8."""
+        """Return (B, 1 + mirror, D, H / 14, W / 14) int8 tokens."""
         views = [images, images.flip(3)] if mirror else [images]
         return torch.stack([self.grid(view) for view in views], 1).permute(0, 1, 4, 2, 3)
 

@@ -2,9 +2,9 @@
 
 import math
 import time
-from dataclasses import asdict
 from typing import Any
 
+from brgpu.detection.families import to_stored
 from brgpu.detection.search import search, slide
 from brgpu.experiments.study import Study, percent
 from brgpu.experiments.trials import settings_for, summarise, train, trial
@@ -65,7 +65,7 @@ def _sliding_window(study: Study, name: str) -> None:
             }
         return results
 
-    results = study.remember(["sliding", asdict(settings), name], ["train", "val"], compute)
+    results = study.remember(["sliding", to_stored(settings), name], ["train", "val"], compute)
     study.table(
         "sliding-window",
         f"A sliding window over the same ranker: {name}",

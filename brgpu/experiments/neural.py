@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,9 @@ import torch
 
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.detector import Detector
+from brgpu.detection.families import choose_settings, to_stored
 from brgpu.detection.neural.ranking import NeuralRanking
 from brgpu.detection.results import Detections, score_detections
-from brgpu.detection.settings import Settings
 from brgpu.detection.training.neural.transfer import STARTER, make_starter
 from brgpu.experiments.study import Study
 from brgpu.experiments.vectors import content_key
@@ -65,7 +64,7 @@ def run(study: Study) -> None:
         study.classes(),
     )
     options: dict[str, Any] = {"from_scratch": True} | (_QUICK if study.quick else {})
-    key = [asdict(Settings.choose(options)), classes]
+    key = [to_stored(choose_settings(options)), classes]
     bundle = Cache("detector", key, study.device.type).get_or_make(
         content_key(train.images),
         lambda: Detector.train(train, device=study.device, **options).bundle(),

@@ -9,8 +9,9 @@ import torch
 
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.detector import Detector
+from brgpu.detection.families import to_stored
 from brgpu.detection.results import Detections
-from brgpu.detection.settings import Settings
+from brgpu.detection.svm.settings import SvmSettings
 from brgpu.detection.svm.words import WordMaps
 from brgpu.experiments.study import Study
 from brgpu.experiments.vectors import content_key
@@ -28,19 +29,21 @@ _QUICK = {
 }
 
 
-def settings_for(study: Study, ranker: str, paper: bool, **options: Any) -> Settings:
+def settings_for(study: Study, ranker: str, paper: bool, **options: Any) -> SvmSettings:
     """A preset with `options`, cut down for a quick run."""
-    return Settings.preset(ranker, paper=paper).changed(**options | (_QUICK if study.quick else {}))
+    return SvmSettings.preset(ranker, paper=paper).changed(
+        **options | (_QUICK if study.quick else {})
+    )
 
 
-def train(study: Study, settings: Settings, split: str, classes: list[str]) -> Detector:
+def train(study: Study, settings: SvmSettings, split: str, classes: list[str]) -> Detector:
     """Every trial takes its vocabulary from `train`, so that features are made only once."""
     images = study.split("train").images
     words = Cache("vocabulary", settings.words, settings.root_sift).get_or_make(
         content_key(images),
         lambda: WordMaps.fit(images, settings.changed(seed=0), study.device).bundle(),
     )
-    vocabulary = WordMaps.from_bundle(words.to(study.device))
+    vocabulary = WordMaps.from_bundle(words, study.device)
     return Detector.train(
         study.split(split),
         classes=classes,
@@ -75,7 +78,7 @@ def summarise(found: list[Detections], data: Dataset, classes: list[str]) -> dic
 
 
 def trial(
-    study: Study, settings: Settings, learn_on: str, score_on: str, classes: list[str]
+    study: Study, settings: SvmSettings, learn_on: str, score_on: str, classes: list[str]
 ) -> dict[str, Any]:
     """`summarise` one detector, with the seconds that training and detection took."""
 
@@ -93,4 +96,4 @@ def trial(
             "detect_s": time.perf_counter() - trained,
         }
 
-    return study.remember([asdict(settings), classes], [learn_on, score_on], compute)
+    return study.remember([to_stored(settings), classes], [learn_on, score_on], compute)

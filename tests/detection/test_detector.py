@@ -7,8 +7,8 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import brgpu
-from brgpu.detection.settings import Settings
 from brgpu.detection.svm.pyramid import Pyramid
+from brgpu.detection.svm.settings import SvmSettings
 from brgpu.detection.svm.words import WordMaps
 from brgpu.detection.training.svm.rounds import Rounds
 from brgpu.images.load import load_image
@@ -54,7 +54,9 @@ def test_the_papers_descriptor_is_a_2100_d_pyramid():
     sets = torch.tensor(
         [[40.0, 40, 10, 10, 56, 40, 48, 32]]
     )  # its union box is cells 4..20 by 6..14
-    x = Pyramid([grid], Settings.preset(paper=True)).describe(torch.tensor([0]), sets)[0]
+    x = Pyramid([grid], SvmSettings.preset("anchor", paper=True)).describe(torch.tensor([0]), sets)[
+        0
+    ]
     cells = [
         cell
         for n in (1, 2, 4)
@@ -176,7 +178,10 @@ def test_the_papers_protocol_leaves_out_images_with_truncated_objects(detector, 
     for paper, count in ((True, 2), (False, 2 * len(holders))):
         feed = brgpu.DetectorDataModule(data)
         feed.load(detector.features, True)
-        assert len(Rounds(feed, [], Settings.preset(paper=paper)).taught_boxes(0)[0]) == count
+        assert (
+            len(Rounds(feed, [], SvmSettings.preset("anchor", paper=paper)).taught_boxes(0)[0])
+            == count
+        )
 
 
 @pytest.mark.parametrize(
@@ -198,7 +203,7 @@ def test_bad_options_are_named(train, options, message):
 def test_small_and_many_objects_widen_the_search(train, scenes):
     boxes = [[(30 * i, 50, 30 * i + 16, 70) for i in range(9)]] * 2
     data = brgpu.Dataset(scenes.images[:2], boxes, [["cat"] * 9] * 2)
-    settings, usual = train(data, rounds=0).settings, Settings()
+    settings, usual = train(data, rounds=0).settings, SvmSettings()
     assert (settings.min_size, settings.max_calls) == (14, 9 * usual.max_calls)
     assert train(data, rounds=0, max_calls=40).settings.max_calls == 40
 

@@ -13,10 +13,10 @@ import brgpu
 from brgpu.detection.neural.evidence import FAINTEST, gather_evidence
 from brgpu.detection.neural.network import Dense, Network
 from brgpu.detection.neural.scene import Scene
+from brgpu.detection.neural.settings import NeuralSettings
 from brgpu.detection.overlap import max_overlap
 from brgpu.detection.partition import make_space
 from brgpu.detection.search import Limits, search
-from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
 from brgpu.detection.training.measure import neural_needs
 from brgpu.detection.training.neural.calibration import calibrate
@@ -28,7 +28,7 @@ from tests.helpers import torchrun, write_video, write_voc
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
 
-PARTITION = Settings.preset("neural").partition
+PARTITION = NeuralSettings().partition
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_defaults_come_from_the_data():
     def needs(side, count):
         image, boxes = torch.zeros(3, 300, 400), [[10, 10, 10 + side, 10 + side]] * count
         data = brgpu.Dataset([image], [boxes], [["a"] * count])
-        return neural_needs(data, Settings.preset("neural"), set())
+        return neural_needs(data, NeuralSettings(), set())
 
     large, small = needs(100, 1), needs(12, 200)
     assert (large["resolution"], small["resolution"]) == (448, 1064)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from brgpu.detection.settings import Settings
+from brgpu.detection.svm.settings import SvmSettings
 from brgpu.detection.training.svm.constraints import Constraints
 from brgpu.svm.dual import Margins, solve_dual
 from brgpu.svm.linear import Pool, split_sgd
@@ -35,7 +35,7 @@ def test_equation_9_against_a_general_solver(device, negative_c, warm):
     margins = (
         Constraints(x, positive, overlap, overlap)
         .to(device)
-        .margins(Settings(c=c, negative_c=negative_c))
+        .margins(SvmSettings(c=c, negative_c=negative_c))
     )
     beta, bias = solve_dual(
         (x @ x.T).to(device),

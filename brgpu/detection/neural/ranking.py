@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from brgpu.detection.neural.evidence import Evidence, gather_evidence
 from brgpu.detection.neural.network import Network
 from brgpu.detection.neural.scene import Scene
+from brgpu.detection.neural.settings import NeuralSettings
 from brgpu.detection.partition import make_space
+from brgpu.detection.ranking import CustomParts, Ranking
 from brgpu.detection.search import Leaves, SearchProblem
-from brgpu.detection.settings import Settings
 from brgpu.detection.tokens import Tokens
 from brgpu.errors import BrgpuError
 from brgpu.features.batches import by_shape
@@ -29,34 +31,42 @@ _MOST_VOTES = 6000  # in one image: some 700 objects
 log = logging.getLogger("brgpu")
 
 
-@dataclass
-class NeuralRanking:
-    """All that a neural detector learns. A lane is an image, with all its classes."""
+class _DensePass(NamedTuple):
+    """The dense pass on one image: its (H, W, C) pooled features, and the fields of its votes."""
 
-    settings: Settings
+    pooled: Tensor
+    votes: dict[str, Tensor]
+
+
+@dataclass
+class NeuralRanking(Ranking[NeuralSettings]):
+    """All that a neural detector learns. One search looks for all classes in an image.
+
+    Attributes:
+        network: The dense pass, and the scorer of sets.
+        calibration: (2,) a and b; a score is sigmoid(a logit + b).
+    """
+
     network: Network
-    box_limits: Tensor  #: (3,): smallest side, least and greatest aspect
-    calibration: Tensor  #: (2,): a score is sigmoid(a logit + b)
-    own = None, None  #: no part is the user's own
+    calibration: Tensor
 
     @property
     def images_per_batch(self) -> int:
-        """How many images to search together."""
-        return min(
-            256, max(1, scratch_bytes(self.box_limits.device) // (5 * self.settings.resolution**2))
-        )
+        affordable = scratch_bytes(self.device) // (5 * self.settings.resolution**2)
+        return min(256, max(1, affordable))
 
     def spaces(self, sizes: Tensor) -> Tensor:
-        """The (N, 5) search spaces in images of (N, 2) sizes."""
+        """Return the (N, 5) search spaces in images of (N, 2) sizes."""
         return make_space(sizes, self.box_limits.expand(len(sizes), 3))
 
     @torch.no_grad()
     def scene(self, maps: list[Tensor]) -> Scene:
         """Run the dense pass on (D, H, W) maps, unpadded, so that none depends on its batch."""
         sizes = Tokens.step * self.box_limits.new_tensor([m.shape[:0:-1] for m in maps])
-        rows, columns = (max(m.shape[axis] for m in maps) for axis in (1, 2))
+        rows = max(m.shape[1] for m in maps)
+        columns = max(m.shape[2] for m in maps)
 
-        def work(batch: list[Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        def work(batch: list[Tensor]) -> Iterator[_DensePass]:
             dense = self.network.dense(torch.stack([m.permute(1, 2, 0) for m in batch]))
             height, width = batch[0].shape[1:]
             found = gather_evidence(
@@ -64,29 +74,30 @@ class NeuralRanking:
             )
             if (dense.logits > -1).sum((1, 2)).max() > _MOST_VOTES:
                 log.warning("An image is too crowded to find all its objects; cut it into parts.")
-            for i, own in enumerate(
-                F.pad(dense.pooled, (0, 0, 0, columns - width, 0, rows - height))
-            ):
-                yield own, {name: values[i] for name, values in vars(found).items()}
+            padded = F.pad(dense.pooled, (0, 0, 0, columns - width, 0, rows - height))
+            for i, pooled in enumerate(padded):
+                yield _DensePass(pooled, {name: values[i] for name, values in vars(found).items()})
 
-        pooled, votes = zip(*by_shape(work, maps, 40, sizes.device), strict=True)
+        passes = by_shape(work, maps, 40, sizes.device)
         evidence = {
             name: pad_sequence(
-                [own[name] for own in votes], True, -torch.inf if name == "logits" else 0
+                [one.votes[name] for one in passes],
+                batch_first=True,
+                padding_value=-torch.inf if name == "logits" else 0,
             )
-            for name in votes[0]
+            for name in passes[0].votes
         }
         return Scene(
             self.network,
             self.settings.partition,
-            torch.stack(pooled),
+            torch.stack([one.pooled for one in passes]),
             Evidence(**evidence),
             self.spaces(sizes),
         )
 
     def search_problem(self, maps: list[Tensor]) -> SearchProblem:
-        """Prepare to search these maps."""
-        scene, (slope, shift) = self.scene(maps), self.calibration
+        scene = self.scene(maps)
+        slope, shift = self.calibration
 
         def score(lanes: Tensor, sets: Tensor, leaf: Tensor) -> Tensor:
             verdict = scene.judge(lanes, sets, leaf)
@@ -102,20 +113,21 @@ class NeuralRanking:
         )
 
     def bundle(self) -> Bundle:
-        """Its tensors. The settings are stored by its owner."""
         bundle = Bundle({}, {"box_limits": self.box_limits, "calibration": self.calibration})
         weights = self.network.state_dict()
         bundle.put("network", Bundle({}, {k: v.bfloat16() for k, v in weights.items()}))
         return bundle
 
     @classmethod
-    def from_bundle(cls, bundle: Bundle, settings: Settings) -> "NeuralRanking":
-        """Restore it."""
-        weights, limits = bundle.part("network").tensors, bundle.tensors["box_limits"]
+    def from_bundle(
+        cls, bundle: Bundle, settings: NeuralSettings, custom_parts: CustomParts
+    ) -> Self:
+        weights = bundle.part("network").tensors
+        classes, dim = weights["by_class.affinity.weight"].shape
         with torch.device("meta"):
-            network = Network(*weights["by_class.affinity.weight"].shape[::-1])
+            network = Network(dim, classes)
         try:
             network.load_state_dict({k: v.float() for k, v in weights.items()}, assign=True)
         except RuntimeError as error:
             raise BrgpuError("The detector's weights do not fit its network.") from error
-        return cls(settings, network, limits, bundle.tensors["calibration"])
+        return cls(settings, bundle.tensors["box_limits"], network, bundle.tensors["calibration"])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.detection.overlap import centred, union_box
-from brgpu.detection.settings import Settings
+from brgpu.detection.svm.settings import SvmSettings
 from brgpu.detection.svm.words import STEP
 from brgpu.kernels import box_histograms as op
 
@@ -21,7 +21,7 @@ class Pyramid:
     and `geometry` soft histograms of the set's shape and place.
     """
 
-    def __init__(self, maps: list[Tensor], settings: Settings) -> None:
+    def __init__(self, maps: list[Tensor], settings: SvmSettings) -> None:
         self.settings, device = settings, maps[0].device
         self._tables, self._layout = op.integral_histograms(maps, settings.words)
         #: (images, 2) width and height, in the working pixels that sets are measured in.

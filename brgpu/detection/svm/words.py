@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.detection.features import Features
-from brgpu.detection.settings import Settings
+from brgpu.detection.svm.settings import SvmSettings
 from brgpu.detection.tokens import Tokens
 from brgpu.encoding.vocabulary import Vocabulary
 from brgpu.features.sample import sample_descriptors, shuffled
@@ -27,7 +27,7 @@ _FIT = longest_side(SIDE, enlarge=True, least=16, multiple=STEP)
 
 
 def images_per_batch(words: int) -> int:
-    """How many images to search together: their integral histograms take up to 1 GB."""
+    """Return how many images to search together. Their integral histograms take up to 1 GB."""
     return max(1, min(256, 2**30 // (2 * words * (SIDE // STEP + 1) ** 2)))
 
 
@@ -37,19 +37,22 @@ class WordMaps(Features):
     step = STEP
 
     def __init__(self, words: Tensor, root: bool) -> None:
-        self.words, self.root, self.device = words, root, words.device
+        self.words = words
+        self.root = root
+        self.device = words.device
         self._sift = DenseSIFT(_SIZES, STEP, colour=True, root=root)
 
     @classmethod
     def fit(
-        cls, sources: Sequence[ImageLike], settings: Settings, device: torch.device
+        cls, sources: Sequence[ImageLike], settings: SvmSettings, device: torch.device
     ) -> "WordMaps":
         """Learn the vocabulary on up to 200 of `sources`."""
-        empty, seed = torch.empty(0, device=device), settings.seed
+        no_words = torch.empty(0, device=device)
+        seed = settings.seed
         self = (
-            WordMaps(empty, settings.root_sift)
+            WordMaps(no_words, settings.root_sift)
             if settings.features == "sift"
-            else TokenWords(empty, Tokens.choose(settings, device))
+            else TokenWords(no_words, Tokens.choose(settings, device))
         )
         sample = sample_descriptors(
             self._grids,
@@ -71,14 +74,14 @@ class WordMaps(Features):
         return _FIT(size)
 
     def _grids(self, images: Tensor) -> Iterator[Tensor]:
-        """Descriptors centred on every grid cell, up to the image's edges."""
+        """Yield, for each size, descriptors centred on every grid cell, up to the image's edges."""
         rows, columns = (side // STEP for side in images.shape[2:])
         reach = 3 * max(_SIZES) // 2
         padded = F.pad(images / 255, (reach - STEP // 2, reach) * 2, mode="replicate")
         return (grid[:, :rows, :columns] for grid in self._sift.grids(padded, int8=True))
 
     def extract(self, images: Tensor, mirror: bool = False) -> Tensor:
-        """(B, 3, H, W) uint8 -> (B, 1 + mirror, sizes, H / 4, W / 4) int16 word numbers.
+        """Return (B, 1 + mirror, sizes, H / 4, W / 4) int16 word numbers.
 
         The mirror image's descriptors are the same numbers in another order, so its map comes
         from mirrored words.
@@ -87,24 +90,23 @@ class WordMaps(Features):
         if mirror:  # column j -> 3 - j, angle a -> 4 - a
             cells = self.words.view(len(self.words), -1, 4, 8)
             vocabularies.append(cells.flip(2, 3).roll(5, 3).flatten(1))
-        maps = torch.stack(
-            [
-                torch.stack([nearest_word(flat, words).view(shape) for words in vocabularies], 1)
-                for flat, shape in ((g.flatten(0, 2), g.shape[:3]) for g in self._grids(images))
-            ],
-            2,
-        ).short()
+        by_size = []
+        for grid in self._grids(images):
+            descriptors = grid.flatten(0, 2)
+            views = [
+                nearest_word(descriptors, words).view(grid.shape[:3]) for words in vocabularies
+            ]
+            by_size.append(torch.stack(views, 1))
+        maps = torch.stack(by_size, 2).short()
         maps[:, 1:] = maps[:, 1:].flip(-1)
         return maps
 
     def bundle(self) -> Bundle:
-        """Its state."""
         return Bundle({"name": "sift", "root": self.root}, {"words": self.words})
 
     @classmethod
-    def from_bundle(cls, bundle: Bundle) -> "WordMaps":
-        """Restore it."""
-        words = bundle.tensors["words"]
+    def from_bundle(cls, bundle: Bundle, device: torch.device) -> "WordMaps":
+        words = bundle.tensors["words"].to(device)
         if bundle.settings["name"] == "sift":
             return WordMaps(words, bundle.settings["root"])
         return TokenWords(words, Tokens.from_bundle(bundle, words.device))
@@ -114,7 +116,9 @@ class TokenWords(WordMaps):
     """The words of DINOv2's tokens, spread over the same grid."""
 
     def __init__(self, words: Tensor, tokens: Tokens) -> None:
-        self.words, self.device, self._tokens = words, words.device, tokens
+        self.words = words
+        self.device = words.device
+        self._tokens = tokens
 
     @property
     def settings(self) -> dict[str, Any]:

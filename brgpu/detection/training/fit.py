@@ -17,23 +17,14 @@ from brgpu.storage.atomic import PathLike
 
 
 class _Bar(pl.Callback):
-    """Counts the neural ranker's steps, or an SVM's rounds."""
+    """Counts the optimiser's steps: many for the neural ranker, and one for an SVM's round."""
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, DetectorModule)
-        self.by_step = module.settings.ranker == "neural"
-        count = module.settings.steps if self.by_step else module.settings.rounds + 1
-        self.ticks = progress(range(count), "Training")
+        self.ticks = progress(range(module.learner.total_updates), "Training")
+        next(self.ticks)
 
-    def on_train_epoch_start(self, *_: Any) -> None:
-        if not self.by_step:
-            next(self.ticks, None)
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        if self.by_step:
-            next(self.ticks, None)
-
-    def on_train_end(self, *_: Any) -> None:
+    def on_before_optimizer_step(self, *_: Any) -> None:
         next(self.ticks, None)
 
 
@@ -41,7 +32,7 @@ def _fit(module: DetectorModule, feed: DetectorDataModule, device: torch.device)
     pl.Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
-        max_epochs=module.settings.rounds + 1,
+        max_epochs=module.learner.usual_rounds,
         limit_val_batches=0,
         logger=False,
         enable_checkpointing=False,

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import nn
 
 from brgpu.detection.detector import Detector
-from brgpu.detection.settings import Settings
+from brgpu.detection.features import Features
+from brgpu.detection.ranking import CustomParts, SettingsT
 from brgpu.detection.training.data import DetectorDataModule
 
 T = TypeVar("T")
@@ -17,62 +18,101 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among those that train together."""
+    """This process's place, from 0, among the `count` that train together."""
 
-    own: int
+    rank: int
     count: int
 
     def gather(self, value: T) -> list[T]:
-        """`value` from every rank."""
+        """Return every rank's `value`, in the order of the ranks."""
         values = [value] * self.count
         if self.count > 1:
             torch.distributed.all_gather_object(values, value)
         return values
 
 
-class Learner(ABC):
-    """Trains in rounds, one an epoch. The methods are called in this order."""
+class Learner(ABC, Generic[SettingsT]):
+    """Trains one family's rankers, in rounds: one for each of Lightning's epochs.
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.round = settings, 0
-        self.detector: Detector | None = None  #: as it stands
-        self.final: Detector | None = None  #: if `finish` makes another
+    `DetectorModule` calls the methods in the order in which they stand here.
+
+    Attributes:
+        settings: The settings. `plan` adds what it chooses from the data.
+        given: The names of the settings that the user chose, which must stay as they are.
+        vocabulary: Another detector's features, if they are to be shared.
+        custom_parts: The user's own objects, for the ranking.
+        round: The number of rounds that are done.
+        detector: The detector that is being trained.
+        final: The one to hand out in its place, if `finish` makes another.
+        uses_gradients: Whether it learns by `settings.steps` gradient steps, or solves each round.
+    """
+
+    uses_gradients: ClassVar[bool]
+
+    def __init__(
+        self,
+        settings: SettingsT,
+        given: set[str],
+        vocabulary: Features | None,
+        custom_parts: CustomParts,
+    ) -> None:
+        self.settings = settings
+        self.given = given
+        self.vocabulary = vocabulary
+        self.custom_parts = custom_parts
+        self.round = 0
+        self.detector: Detector | None = None
+        self.final: Detector | None = None
+
+    def with_defaults(self, defaults: dict[str, Any]) -> SettingsT:
+        """Return the settings with these values wherever the user gave none."""
+        return self.settings.changed(**{k: v for k, v in defaults.items() if k not in self.given})
+
+    @property
+    @abstractmethod
+    def usual_rounds(self) -> int:
+        """How many rounds to train for, unless the trainer says."""
 
     @abstractmethod
-    def plan(self, data: DetectorDataModule, given: set[str], device: torch.device) -> None:
-        """Choose the settings that were not `given` from the data, and make the `weights`."""
+    def plan(self, data: DetectorDataModule, device: torch.device) -> None:
+        """Choose the other settings from the data, and make the `weights`. Not when resuming."""
 
     @property
     @abstractmethod
     def weights(self) -> nn.Module:
-        """What DDP keeps in step."""
+        """The parameters that DDP keeps in step."""
 
     @abstractmethod
     def optimisers(self) -> list[torch.optim.Optimizer]:
-        """Of the `weights`."""
+        """Make the optimisers of the `weights`."""
 
     @abstractmethod
     def start(self, data: DetectorDataModule, ranks: Ranks, device: torch.device) -> None:
         """Extract the features. A resumed run has its `detector` and `round` by now."""
 
+    @property
+    def total_updates(self) -> int:
+        """How often the optimisers step in `usual_rounds` rounds, for the progress bar."""
+        return self.usual_rounds
+
     @abstractmethod
-    def batches(self, ranks: Ranks, epochs: int) -> Iterator[Any]:
-        """This rank's batches in this round; every rank has as many."""
+    def batches(self, ranks: Ranks, rounds: int) -> Iterator[Any]:
+        """Yield this rank's batches in this one of so many `rounds`. Every rank has as many."""
 
     @abstractmethod
     def step(self, batch: Any, optimisers: list[Any], backward: Any) -> dict[str, Any]:
         """Learn from a batch, and return what to log."""
 
-    def end_round(self, ranks: Ranks, optimisers: list[Any]) -> dict[str, Any]:
-        """Return what to log."""
+    def end_round(self, ranks: Ranks) -> dict[str, float]:
+        """Learn from the whole round, and return what to log."""
         return {}
 
-    def finish(self, given: set[str]) -> None:  # noqa: B027
-        """After the last round."""
+    def finish(self) -> None:
+        """Do what is left after the last round."""
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint needs beside the detector."""
+        """Return what a checkpoint needs beside the detector."""
         return {}
 
-    def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """The inverse of `state`."""
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take back what `state` returned."""

@@ -1,36 +1,23 @@
 """The Lightning module, for every ranker."""
 
+import pkgutil
 from collections.abc import Iterator
-from dataclasses import asdict, is_dataclass, replace
 from itertools import chain, pairwise
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from torch import Tensor
 
 from brgpu.detection.detector import Detector
+from brgpu.detection.families import choose_settings, family_of, to_stored
 from brgpu.detection.features import Features
 from brgpu.detection.results import Detections, score_detections
-from brgpu.detection.settings import Settings
+from brgpu.detection.settings import CUSTOM, Settings
 from brgpu.detection.svm.ranking import Ranker, TaskMap
-from brgpu.detection.svm.words import WordMaps
 from brgpu.detection.training.data import DetectorDataModule
 from brgpu.detection.training.learner import Learner, Ranks
-from brgpu.detection.training.neural.learner import NeuralLearner
-from brgpu.detection.training.svm.learner import SvmLearner
 from brgpu.errors import BrgpuError
 from brgpu.storage.bundle import Bundle
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device, non_blocking=True)
-    if isinstance(value, list | tuple):
-        return type(value)(_moved(part, device) for part in value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{name: _moved(part, device) for name, part in vars(value).items()})
-    return value
 
 
 def _check_parts(ranker: object, task_map: object, vocabulary: object) -> None:
@@ -72,36 +59,29 @@ class DetectorModule(pl.LightningModule):
     ) -> None:
         super().__init__()
         _check_parts(ranker, task_map, vocabulary)
-        self._own = (
-            (None if isinstance(ranker, str) else ranker),
-            (task_map if callable(task_map) else None),
-        )
-        for name, value in (("ranker", ranker), ("task_map", task_map)):
-            if value is not None:
-                options[name] = value if isinstance(value, str) else "custom"
+        parts = {"ranker": ranker, "task_map": task_map}
+        parts = {name: part for name, part in parts.items() if part is not None}
+        custom_parts = {name: part for name, part in parts.items() if not isinstance(part, str)}
+        options |= parts | dict.fromkeys(custom_parts, CUSTOM)
         options |= vocabulary.settings if vocabulary else {}
-        vocabulary = vocabulary if isinstance(vocabulary, WordMaps) else None
-        settings = Settings.choose(options, paper=paper)
-        self._given = set(vars(settings) if paper else options)
-        self.save_hyperparameters(asdict(settings))
+        settings = choose_settings(options, paper=paper)
+        self.save_hyperparameters(to_stored(settings))
+        given = set(settings.names() if paper else options)
+        learner_class = pkgutil.resolve_name(family_of(settings.ranker).learner)
+        self.learner: Learner[Any] = learner_class(settings, given, vocabulary, custom_parts)
         self.automatic_optimization = False
-        self._learner: Learner = (
-            NeuralLearner(settings)
-            if settings.ranker == "neural"
-            else SvmLearner(settings, vocabulary, self._own)
-        )
 
     @property
     def settings(self) -> Settings:
         """Once training starts, they include what was chosen from the data."""
-        return self._learner.settings
+        return self.learner.settings
 
     @property
     def detector(self) -> Detector:
         """The detector as it stands."""
         if not self._trainer:
             self._move(self.device)  # after `load_from_checkpoint` or `to`
-        if (detector := self._learner.final or self._learner.detector) is None:
+        if (detector := self.learner.final or self.learner.detector) is None:
             raise BrgpuError("This module has not been trained yet.")
         return detector
 
@@ -115,35 +95,32 @@ class DetectorModule(pl.LightningModule):
         return Ranks(self.trainer.global_rank, self.trainer.world_size)
 
     def _adopt(self, bundle: Bundle, device: torch.device) -> None:
-        learner = self._learner
-        learner.detector = Detector.from_bundle(bundle.to(device), *self._own)
+        learner = self.learner
+        learner.detector = Detector.from_bundle(bundle.to(device), **learner.custom_parts)
         learner.settings, learner.final = learner.detector.settings, None
         self.weights = learner.weights
 
     def _move(self, device: torch.device) -> None:
-        if (own := self._learner.final or self._learner.detector) and own.device != device:
+        if (own := self.learner.final or self.learner.detector) and own.device != device:
             self._adopt(own.bundle(), device)
 
     def setup(self, stage: str) -> None:
-        if self.settings.ranker == "neural" and self.trainer.precision not in (
-            "32-true",
-            "bf16-mixed",
-        ):
+        if self.learner.uses_gradients and self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise BrgpuError(
                 "The ranker chooses its own number types; leave the Trainer's precision unset."
             )
         self._move(self.trainer.strategy.root_device)
-        if stage == "fit" and not self._learner.detector:
-            self._learner.plan(self._data, self._given, self.trainer.strategy.root_device)
-            self.weights = self._learner.weights
+        if stage == "fit" and not self.learner.detector:
+            self.learner.plan(self._data, self.trainer.strategy.root_device)
+            self.weights = self.learner.weights
         if stage == "validate":
             self._keep_val_unseen()
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        return self._learner.optimisers()
+        return self.learner.optimisers()
 
     def on_fit_start(self) -> None:
-        learner, data = self._learner, self._data
+        learner, data = self.learner, self._data
         if learner.detector and learner.detector.classes != data.data.classes:
             raise BrgpuError(
                 f"The checkpoint has other classes: {', '.join(learner.detector.classes)}."
@@ -157,44 +134,41 @@ class DetectorModule(pl.LightningModule):
 
     def _keep_val_unseen(self) -> None:
         """A checkpoint may have been trained on other images than the data module's."""
-        if (detector := self._learner.detector) and self._learner.round:
+        if (detector := self.learner.detector) and self.learner.round:
             self._data.leave_out_of_val(detector.seen)
 
     @property
     def _epochs(self) -> int:
         """The trainer's or, if it has only Lightning's default or no limit, the usual number."""
         planned = self.trainer.max_epochs or 0
-        return planned if 0 < planned < 1000 else self.settings.rounds + 1
+        return planned if 0 < planned < 1000 else self.learner.usual_rounds
 
     def _feed(self) -> Iterator[tuple[Any, bool]]:
         """The round's batches, each with whether it is the last."""
-        batches = self._learner.batches(self._ranks, self._epochs)
+        batches = self.learner.batches(self._ranks, self._epochs)
         return ((batch, after is None) for batch, after in pairwise(chain(batches, [None])))
-
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        return _moved(batch, device)
 
     def training_step(self, batch: tuple[Any, bool], step: int) -> None:
         optimisers = own if isinstance(own := self.optimizers(), list) else [own]
-        learner = self._learner
+        learner = self.learner
         with torch.autocast(self.device.type, enabled=False):  # boxes need float32
             logged = learner.step(batch[0], optimisers, self.manual_backward)
             if batch[1] or step + 1 >= self.trainer.num_training_batches:  # it may set a limit
-                logged |= learner.end_round(self._ranks, optimisers)
+                logged |= learner.end_round(self._ranks)
+                if not learner.uses_gradients:
+                    optimisers[0].step()  # Lightning counts steps on it
                 learner.round += 1
-                if learner.round >= self._epochs and self.settings.ranker == "neural":
-                    learner.finish(self._given)  # before the last checkpoint
+                if learner.round >= self._epochs and learner.uses_gradients:
+                    learner.finish()  # before the last checkpoint
                     self.trainer.should_stop = True
         self.log_dict(logged, prog_bar=True, batch_size=1)
 
     def on_train_end(self) -> None:
-        if not self._learner.final:
-            self._learner.finish(self._given)
+        if not self.learner.final:
+            self.learner.finish()
 
     def validation_step(self, rows: range, _: int) -> None:
-        if (val := self._data.val) is None or not self._learner.round:
+        if (val := self._data.val) is None or not self.learner.round:
             return
         own = self.detector.detect_dataset(val.subset(rows))
         found: dict[int, Detections] = {}
@@ -206,8 +180,8 @@ class DetectorModule(pl.LightningModule):
         self.log("val_map", result.map, prog_bar=True, batch_size=1, sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = {"round": self._learner.round, "detector": vars(self.detector.bundle())}
-        checkpoint["brgpu"] = saved | self._learner.state()
+        saved = {"round": self.learner.round, "detector": vars(self.detector.bundle())}
+        checkpoint["brgpu"] = saved | self.learner.state()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if (saved := checkpoint.get("brgpu")) is None:
@@ -216,7 +190,7 @@ class DetectorModule(pl.LightningModule):
             Bundle(**saved["detector"]),
             self._trainer.strategy.root_device if self._trainer else self.device,
         )
-        self._learner.round = saved["round"]
-        self._learner.restore(saved)
-        if self.settings.ranker != "neural":  # the placeholder holds nothing
+        self.learner.round = saved["round"]
+        self.learner.restore(saved)
+        if not self.learner.uses_gradients:  # the placeholder holds nothing
             checkpoint["state_dict"] = self.state_dict()

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from brgpu.detection.neural.evidence import gather_evidence
 from brgpu.detection.neural.network import Network
 from brgpu.detection.neural.ranking import NeuralRanking
 from brgpu.detection.neural.scene import Scene
-from brgpu.detection.settings import Settings
+from brgpu.detection.neural.settings import NeuralSettings
 from brgpu.detection.tokens import Tokens
 from brgpu.detection.training.data import DetectorDataModule
 from brgpu.detection.training.learner import Learner, Ranks
@@ -22,34 +22,64 @@ from brgpu.detection.training.measure import box_limits, neural_needs
 from brgpu.detection.training.neural.calibration import calibrate
 from brgpu.detection.training.neural.crops import Cropper, Crops
 from brgpu.detection.training.neural.losses import dense_loss, ranking_loss, unsure_tokens
-from brgpu.detection.training.neural.transfer import Likeness, load_starter
+from brgpu.detection.training.neural.transfer import Discriminant, GenericNegatives, load_starter
 from brgpu.kernels.linear import fastest_dtype
 from brgpu.metrics.boxes import rank_detections
+from brgpu.storage.bundle import Bundle
 
+_ROUNDS = 7
 _VOTES = 128  # clustered in each window
-_HELD_OUT, _MOST_HELD_OUT, _LEAST_HELD_OUT = 0.05, 150, 15  # images, for calibration
-_DROPPED = 0.1  # of a window's channels, and half that of its tokens
-_MUON_RATE, _ADAM_RATE, _DECAY = 4e-3, 3e-3, 0.1
-_GENTLE = 0.3  # of Muon's rate, for weights that come from the starter
+_CHANNEL_DROPOUT = 0.1
+_TOKEN_DROPOUT = 0.05
+_MUON_RATE = 4e-3
+_FINE_TUNING = 0.3  # of Muon's rate, for weights that come from the starter
+_ADAM_RATE = 3e-3
+_WEIGHT_DECAY = 0.1
+
+# Calibration holds out a share of the images, if that is within these bounds.
+_HELD_OUT = 0.05
+_MOST_HELD_OUT = 150
+_LEAST_HELD_OUT = 15  # also the fewest boxes to calibrate on
+_RARE_CLASS = 50  # boxes
+_UNCALIBRATED = [1, 0]  # the slope and shift of the logits
 
 
-class NeuralLearner(Learner):
-    """Each epoch has an equal share of `settings.steps`."""
+class NeuralBatch(NamedTuple):
+    """Windows of images, and the number of the step, from 0, that learns from them."""
 
-    def plan(self, data: DetectorDataModule, given: set[str], device: torch.device) -> None:
+    step: int
+    crops: Crops
+
+
+class NeuralLearner(Learner[NeuralSettings]):
+    """Gives each round an equal share of `settings.steps`."""
+
+    uses_gradients = True
+    _starter: Bundle | None = None
+    _negatives: GenericNegatives | None = None
+
+    @property
+    def usual_rounds(self) -> int:
+        return _ROUNDS
+
+    @property
+    def total_updates(self) -> int:
+        return self.settings.steps
+
+    def plan(self, data: DetectorDataModule, device: torch.device) -> None:
         model = Tokens.choose(self.settings, device).model
-        starter = None if self.settings.from_scratch else load_starter(model)
-        settings = self.settings.changed(from_scratch=starter is None)
-        needs = neural_needs(data.data, settings, given)
-        self.settings = settings = settings.changed(**{k: needs[k] for k in needs.keys() - given})
-        features = Tokens(model, settings.resolution)
+        self._starter = None if self.settings.from_scratch else load_starter(model)
+        self.settings = self.settings.changed(from_scratch=self._starter is None)
+        self.settings = self.with_defaults(neural_needs(data.data, self.settings, self.given))
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(settings.seed)  # the CPU's alone
-            network = Network(features.model.dim, len(data.data.classes))
-        if starter:
-            network.load_state_dict(starter.part("network").tensors, strict=False)
-        limits = box_limits(settings.min_size, torch.cat(data.data.boxes)).to(device)
-        ranking = NeuralRanking(settings, network.to(device), limits, limits.new_tensor([1, 0]))
+            torch.default_generator.manual_seed(self.settings.seed)  # the CPU's alone
+            network = Network(model.dim, len(data.data.classes))
+        if self._starter:
+            network.load_state_dict(self._starter.part("network").tensors, strict=False)
+        limits = box_limits(self.settings.min_size, torch.cat(data.data.boxes)).to(device)
+        calibration = limits.new_tensor(_UNCALIBRATED)
+        ranking = NeuralRanking(self.settings, limits, network.to(device), calibration)
+        features = Tokens(model, self.settings.resolution)
         self.detector = Detector(data.data.classes, features, ranking, data.origin)
 
     @property
@@ -65,108 +95,124 @@ class NeuralLearner(Learner):
         matrices = [p for p in self.weights.body.parameters() if p.ndim == 2]
         rest = [p for p in self.weights.parameters() if not any(p is m for m in matrices)]
         return [
-            torch.optim.Muon(matrices, weight_decay=_DECAY, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=_DECAY),
+            torch.optim.Muon(matrices, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=_WEIGHT_DECAY),
         ]
 
     def start(self, data: DetectorDataModule, ranks: Ranks, device: torch.device) -> None:
-        assert self.detector
+        assert self.detector and isinstance(self.detector.features, Tokens)
         features = self.detector.features
-        assert isinstance(features, Tokens)
-        data.load(features, self.settings.flips)
+        if not self._starter and not self.settings.from_scratch:  # it resumes, without `plan`
+            self._starter = load_starter(features.model)
         self._uncalibrate()
-        self._data, self._held_out = data, self._hold_out(data)
+        data.load(features, self.settings.flips)
+        self._data = data
+        self._held_out = self._hold_out(data)
         taught = sorted(set(range(len(data.data))) - set(self._held_out))
-        starter = None if self.settings.from_scratch else load_starter(features.model)
         background = [maps[0] for maps in data.background_maps(features, self.settings.seed)]
-        self._others = None
-        if starter or background:
-            likeness = Likeness(data, taught, starter, background)
-            self._others = likeness.others(device) if starter else None
-            if starter and not self.round:
-                likeness.point(self.weights.by_class["affinity"])
-        masked = [(tokens, likeness.mask(tokens)) for tokens in background]
+        masked = []
+        if self._starter or background:
+            discriminant = Discriminant(data, taught, self._starter, background)
+            masked = [(tokens, discriminant.mask(tokens)) for tokens in background]
+            if self._starter:
+                self._negatives = discriminant.negatives(device)
+            if self._starter and not self.round:
+                discriminant.initialise(self.weights.by_class["affinity"])
         self._cropper = Cropper(data, taught, masked, self.settings.flips)
 
     def _uncalibrate(self) -> None:
-        """To go on from a finished run."""
-        ranking, usual = self._ranking, Settings.preset("neural")
-        if ranking.calibration.tolist() != [1, 0]:
-            ranking.calibration = ranking.calibration.new_tensor([1, 0])
-            ranking.settings = self.settings = self.settings.changed(stop=usual.stop)
+        """Undo what `finish` did, in order to go on from a finished run."""
+        ranking = self._ranking
+        if ranking.calibration.tolist() != _UNCALIBRATED:
+            self.settings = self.settings.changed(stop=NeuralSettings.stop)
+            ranking.settings = self.settings
+            ranking.calibration = ranking.calibration.new_tensor(_UNCALIBRATED)
 
     def _hold_out(self, data: DetectorDataModule) -> list[int]:
-        """Images to calibrate on, if they can be spared. A rare class keeps all its own."""
-        count, boxes = min(_MOST_HELD_OUT, round(_HELD_OUT * len(data.data))), data.data.counts()
-        common = [i for i, own in enumerate(data.data.labels) if all(boxes[n] > 50 for n in own)]
+        """Choose images to calibrate on, if they can be spared. A rare class keeps all of its."""
+        count = min(_MOST_HELD_OUT, round(_HELD_OUT * len(data.data)))
+        rare = {name for name, boxes in data.data.counts().items() if boxes <= _RARE_CLASS}
+        common = [i for i, names in enumerate(data.data.labels) if rare.isdisjoint(names)]
         if data.val or count < _LEAST_HELD_OUT or len(common) < 4 * count:
             return []
         return sorted(random.Random(self.settings.seed).sample(common, count))
 
-    def _steps(self, epochs: int) -> range:
-        """This round's share. Past the last epoch that was planned, it goes on at the same pace."""
-        first, last = (self.settings.steps * n // epochs for n in (self.round, self.round + 1))
-        return range(first, max(last, first + 1))
+    def _steps(self, rounds: int) -> range:
+        """Return this round's steps. Past the last round, it goes on at the same pace."""
+        first = self.settings.steps * self.round // rounds
+        end = self.settings.steps * (self.round + 1) // rounds
+        return range(first, max(end, first + 1))
 
-    def batches(self, ranks: Ranks, epochs: int) -> Iterator[tuple[int, Crops]]:
-        steps, settings = self._steps(epochs), self.settings
-        size, seed = math.ceil(settings.batch / ranks.count), f"{settings.seed} {self.round}"
-        dtype = fastest_dtype(self._ranking.box_limits.device)
-        crops = self._cropper.batches(len(steps), size, f"{seed} {ranks.own}", dtype)
-        return zip(steps, crops, strict=True)
+    def batches(self, ranks: Ranks, rounds: int) -> Iterator[NeuralBatch]:
+        steps = self._steps(rounds)
+        size = math.ceil(self.settings.batch / ranks.count)
+        seed = f"{self.settings.seed} {self.round} {ranks.rank}"
+        crops = self._cropper.batches(len(steps), size, seed, fastest_dtype(self._ranking.device))
+        return map(NeuralBatch, steps, crops)
 
     def _loss(self, crops: Crops, generator: torch.Generator) -> Tensor:
-        ranking, (batch, rows, columns, dim) = self._ranking, crops.tokens.shape
-        for shape, share in (((batch, 1, 1, dim), 1), ((batch, rows, columns, 1), 0.5)):
-            kept = torch.rand(shape, generator=generator) > share * _DROPPED
-            crops.tokens *= (kept / (1 - _DROPPED * (share == 1))).to(crops.tokens)
-        dense, unsure = self.weights.dense(crops.tokens), unsure_tokens(crops, self.weights.classes)
-        size = Tokens.step * crops.boxes.new_tensor([columns, rows])
+        batch, rows, columns, _ = crops.tokens.shape
+        _drop_out(crops.tokens, generator)
+        dense = self.weights.dense(crops.tokens)
+        unsure = unsure_tokens(crops, self.weights.classes)
         sure = replace(dense, logits=dense.logits.detach().masked_fill(unsure, -math.inf))
+        size = Tokens.step * crops.boxes.new_tensor([columns, rows])
         scene = Scene(
             self.weights,
             self.settings.partition,
             dense.pooled,
             gather_evidence(sure, size, _VOTES),
-            ranking.spaces(size.expand(batch, 2)),
+            self._ranking.spaces(size.expand(batch, 2)),
         )
         loss = dense_loss(dense, crops, unsure) + ranking_loss(scene, crops, generator)
-        if self._others is not None:
-            loss = loss + self._others.loss(self.weights.by_class["affinity"])
+        if self._negatives is not None:
+            loss = loss + self._negatives.loss(self.weights.by_class["affinity"])
         return loss
 
-    def step(
-        self, batch: tuple[int, Crops], optimisers: list[Any], backward: Any
-    ) -> dict[str, Any]:
-        number, crops = batch
+    def _learning_rates(self, step: int) -> list[float]:
+        """Return each optimiser's rate: it warms up, stays, and then falls linearly."""
         steps = self.settings.steps
-        pace = min(
-            (number + 1) / min(50, 0.1 * steps + 1), 1, max(0.01, 1.4 * (1 - number / steps))
-        )
-        body = _MUON_RATE * (1 if self.settings.from_scratch else _GENTLE)
-        generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + number)
-        loss = self._loss(crops, generator)
+        warm_up = (step + 1) / min(50, 0.1 * steps + 1)
+        decay = max(0.01, 1.4 * (1 - step / steps))
+        share = min(warm_up, 1, decay)
+        muon_rate = _MUON_RATE * (1 if self.settings.from_scratch else _FINE_TUNING)
+        return [muon_rate * share, _ADAM_RATE * share]
+
+    def step(self, batch: NeuralBatch, optimisers: list[Any], backward: Any) -> dict[str, Any]:
+        generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + batch.step)
+        loss = self._loss(batch.crops, generator)
         backward(loss)
         torch.nn.utils.clip_grad_norm_(self.weights.parameters(), 10.0)
-        for optimiser, rate in zip(optimisers, (body, _ADAM_RATE), strict=True):
-            optimiser.param_groups[0]["lr"] = rate * pace
+        for optimiser, rate in zip(optimisers, self._learning_rates(batch.step), strict=True):
+            optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
             optimiser.zero_grad()
         return {"loss": loss.detach()}
 
-    def finish(self, given: set[str]) -> None:
+    def finish(self) -> None:
         """Round the weights as a file keeps them, and calibrate on images that it has not seen."""
         assert self.detector
-        ranking, data = self._ranking, self._data.val or self._data.data.subset(self._held_out)
-        ranking = NeuralRanking.from_bundle(ranking.bundle(), self.settings)
-        self.final = detector = self.detector.with_ranking(ranking)
-        if sum(data.counts().get(name, 0) for name in detector.classes) >= _LEAST_HELD_OUT:
-            found = detector.detect_dataset(data)
-            line, threshold = calibrate(rank_detections(found, data, detector.classes).values())
-            ranking.calibration = line.to(detector.device)
-            # The search is to go as far as before, on the new scale.
-            stop = (line[0] * torch.tensor(self.settings.stop).logit() + line[1]).sigmoid()
-            fitted = {"threshold": threshold, "stop": float(f"{stop:.2g}")}
-            ranking.settings = self.settings.changed(
-                **{k: fitted[k] for k in fitted.keys() - given}
-            )
+        ranking = NeuralRanking.from_bundle(self._ranking.bundle(), self.settings, {})
+        self.final = self.detector.with_ranking(ranking)
+        classes = self.final.classes
+        unseen = self._data.val or self._data.data.subset(self._held_out)
+        if sum(unseen.counts().get(name, 0) for name in classes) < _LEAST_HELD_OUT:
+            return
+        found = self.final.detect_dataset(unseen)
+        line, threshold = calibrate(rank_detections(found, unseen, classes).values())
+        ranking.calibration = line.to(ranking.device)
+        # The search is to go as far as before, on the new scale.
+        slope, shift = line
+        stop = (slope * torch.tensor(self.settings.stop).logit() + shift).sigmoid()
+        ranking.settings = self.with_defaults(
+            {"threshold": threshold, "stop": float(f"{stop:.2g}")}
+        )
+
+
+def _drop_out(tokens: Tensor, generator: torch.Generator) -> None:
+    """In place, zero some channels of each (B, H, W, D) window, and some whole tokens."""
+    batch, rows, columns, dim = tokens.shape
+    kept_channels = torch.rand(batch, 1, 1, dim, generator=generator) > _CHANNEL_DROPOUT
+    tokens *= (kept_channels / (1 - _CHANNEL_DROPOUT)).to(tokens)
+    kept_tokens = torch.rand(batch, rows, columns, 1, generator=generator) > _TOKEN_DROPOUT
+    tokens *= kept_tokens.to(tokens)

@@ -22,19 +22,17 @@ from brgpu.storage.bundle import Bundle
 #: Made by `brgpu reproduce neural`: a network less its classes, and typical tokens.
 STARTER = Path(__file__).parents[2] / "neural" / "starter.safetensors"
 _TYPICAL = 4096
-_IMAGES = 300  # enough to find each class's mean token
-_ALIKE = 0.6  # the likeness from which a token may be of the class
-_GAIN, _MARGIN = (
-    6.0,
-    4.0,
-)  # logits below a class's mean: where the mean of all starts, and others stay
+_ENOUGH_BOXES = 300  # to find each class's mean token
+_ALIKE = 0.6  # the discriminant from which a token may be of the class
+_GAIN = 6.0  # logits from a class's mean token down to the mean of all, at the start
+_MARGIN = 4.0  # logits by which generic negatives stay below a class's mean token
 _SHRINK = 0.3  # of the mean variance, added to each
 
 log = logging.getLogger("brgpu")
 
 
 def load_starter(model: Model) -> Bundle | None:
-    """The shipped ranker, if it was trained on this `model`."""
+    """Return the shipped ranker, if it was trained on this `model`."""
     starter = Bundle.load(STARTER, "starter")
     if starter.settings["model"] == model.identity:
         return starter
@@ -43,24 +41,25 @@ def load_starter(model: Model) -> Bundle | None:
 
 
 def _rows(tokens: Tensor) -> Tensor:
+    """Return (D, H, W) stored tokens as (H W, D) floats."""
     return tokens.flatten(1).T / SPREAD
 
 
 def _box_means(tokens: Tensor, boxes: Tensor) -> Tensor:
-    """(n, D): the mean token of each box, weighted towards its centre."""
+    """Return the (n, D) mean token of each box, weighted towards its centre."""
     centre, size = centred(boxes[:, None]).chunk(2, 2)
     away = (centres(tokens.shape[1:], boxes.device) - centre) / size
     return (-12 * away.square().sum(2)).softmax(1) @ _rows(tokens)
 
 
 def make_starter(detector: Detector, data: Dataset) -> Bundle:
-    """What a trained detector has to pass on. Half its typical tokens are objects' means."""
+    """Return what a trained detector can pass on. Half its typical tokens are objects' means."""
     assert isinstance(detector.features, Tokens)
-    rng, means = random.Random(0), []
+    rng = random.Random(0)
+    means = []
     entries = rng.sample(data.entries, min(len(data), _TYPICAL // 2))
-    for entry, maps in zip(
-        entries, detector.features.cached([e.image for e in entries]), strict=True
-    ):
+    all_maps = detector.features.cached([entry.image for entry in entries])
+    for entry, maps in zip(entries, all_maps, strict=True):
         size = Tokens.step * torch.tensor(maps.shape[:-3:-1])
         spot = torch.tensor([rng.random(), rng.random()]) * size
         boxes = entry.boxes * (size / torch.tensor(entry.size)).tile(2)
@@ -75,20 +74,39 @@ def make_starter(detector: Detector, data: Dataset) -> Bundle:
 
 
 @dataclass
-class Others:
-    """Typical tokens of photos at large, which stand in for the negatives that a user lacks."""
+class GenericNegatives:
+    """Typical tokens of photos at large, which stand in for the negatives that a user lacks.
 
-    tokens: Tensor  #: (n, D)
-    foreign: Tensor  #: (n, classes): whether a token is unlike a class
-    means: Tensor  #: (classes, D)
+    Attributes:
+        tokens: (n, D).
+        unlike: (n, classes) whether a token is unlike a class, and so a negative for it.
+        class_means: (classes, D) each class's mean token.
+    """
+
+    tokens: Tensor
+    unlike: Tensor
+    class_means: Tensor
 
     def loss(self, affinity: nn.Module) -> Tensor:
-        """Keeps each class's affinity for them well below that for its own mean token."""
-        gap = affinity(self.tokens) - affinity(self.means).diagonal()
-        return (F.relu(gap + _MARGIN).square() * self.foreign).mean(1).sum() / 10
+        """Penalise each class's affinity for them, unless it is well below that for its mean."""
+        gap = affinity(self.tokens) - affinity(self.class_means).diagonal()
+        return (F.relu(gap + _MARGIN).square() * self.unlike).mean(1).sum() / 10
 
 
-class Likeness:
+def _class_means(data: DetectorDataModule, images: Sequence[int], dim: int) -> Tensor:
+    """Return the (classes, D) mean token of each class's first boxes in these images."""
+    sums = torch.zeros(len(data.data.classes), dim)
+    counts = torch.zeros(len(sums))
+    for image in images:
+        targets = data.targets(image)
+        targets = targets[targets.counted & (counts[targets.classes] < _ENOUGH_BOXES)]
+        if len(targets):
+            sums.index_add_(0, targets.classes, _box_means(data.maps(image)[0], targets.boxes))
+            counts.index_add_(0, targets.classes, torch.ones(len(targets)))
+    return sums / counts.clamp(min=1)[:, None]
+
+
+class Discriminant:
     """How much a token resembles each class: 1 for the class's mean, and 0 for the mean of all.
 
     It is linear discriminant analysis, against the starter's typical tokens or the background's.
@@ -101,43 +119,37 @@ class Likeness:
         starter: Bundle | None,
         background: Sequence[Tensor],
     ) -> None:
-        self._typical = (
-            starter.tensors["tokens"] / SPREAD
-            if starter
-            else torch.cat([_rows(tokens)[::16] for tokens in background])
-        )
-        classes = len(data.data.classes)
-        sums, seen = torch.zeros(classes, self._typical.shape[1]), torch.zeros(classes)
-        for image in images:
-            targets = data.targets(image)
-            targets = targets[targets.counted & (seen[targets.classes] < _IMAGES)]
-            if len(targets):
-                sums.index_add_(0, targets.classes, _box_means(data.maps(image)[0], targets.boxes))
-                seen.index_add_(0, targets.classes, torch.ones(len(targets)))
-        self._means, centre = sums / seen.clamp(min=1)[:, None], self._typical.mean(0)
-        spread = self._typical.T.cov(correction=0)
-        spread.diagonal().add_(_SHRINK * spread.diagonal().mean() + 1e-3)
-        weights = torch.linalg.solve(spread, (self._means - centre).T).T
-        self._weights = weights / (weights * (self._means - centre)).sum(1, keepdim=True).clamp(
-            1e-6
-        )
+        if starter:
+            self._typical = starter.tensors["tokens"] / SPREAD
+        else:
+            self._typical = torch.cat([_rows(tokens)[::16] for tokens in background])
+        self._class_means = _class_means(data, images, self._typical.shape[1])
+        centre = self._typical.mean(0)
+        covariance = self._typical.T.cov(correction=0)
+        covariance.diagonal().add_(_SHRINK * covariance.diagonal().mean() + 1e-3)
+        directions = self._class_means - centre
+        weights = torch.linalg.solve(covariance, directions.T).T
+        self._weights = weights / (weights * directions).sum(1, keepdim=True).clamp(1e-6)
         self._bias = -self._weights @ centre
 
     def _alike(self, tokens: Tensor) -> Tensor:
         return F.linear(tokens, self._weights, self._bias) > _ALIKE
 
     def mask(self, tokens: Tensor) -> Tensor:
-        """(D, H, W) -> (H, W): the parts of an unlabelled photo that may show a class after all."""
+        """Return where, in an unlabelled photo's (D, H, W) tokens, a class may be after all."""
         alike = self._alike(_rows(tokens)).any(1).view(1, *tokens.shape[1:]).float()
         return F.max_pool2d(alike, 5, 1, 2)[0] > 0
 
-    def others(self, device: torch.device) -> Others:
-        """The typical tokens, as negatives."""
-        parts = self._typical, ~self._alike(self._typical), self._means
-        return Others(*(part.to(device) for part in parts))
+    def negatives(self, device: torch.device) -> GenericNegatives:
+        """Return the typical tokens, as negatives."""
+        unlike = ~self._alike(self._typical)
+        return GenericNegatives(
+            self._typical.to(device), unlike.to(device), self._class_means.to(device)
+        )
 
     @torch.no_grad()
-    def point(self, affinity: nn.Module) -> None:
-        """Start a linear layer at the likeness, with a logit of 0 for a class's mean."""
-        start = {"weight": self._weights, "bias": self._bias - 1}
-        affinity.load_state_dict({name: _GAIN * value for name, value in start.items()})
+    def initialise(self, affinity: nn.Module) -> None:
+        """Start a linear layer at the discriminant, with a logit of 0 for a class's mean."""
+        affinity.load_state_dict(
+            {"weight": _GAIN * self._weights, "bias": _GAIN * (self._bias - 1)}
+        )

@@ -11,9 +11,9 @@ from brgpu.detection.overlap import max_overlap
 from brgpu.detection.partition import descend
 from brgpu.detection.refine import box_offsets, shift_boxes
 from brgpu.detection.search import search
-from brgpu.detection.settings import Settings
 from brgpu.detection.svm.pyramid import Pyramid
-from brgpu.detection.svm.ranking import Ranking, groups
+from brgpu.detection.svm.ranking import SvmRanking, groups
+from brgpu.detection.svm.settings import SvmSettings
 from brgpu.svm.dual import Margins
 
 _VIOLATED = 0.03  # smaller violations are not worth a constraint
@@ -55,7 +55,7 @@ class Constraints:
         """The same on `device`."""
         return Constraints(*(value.to(device) for value in vars(self).values()))
 
-    def margins(self, settings: Settings) -> Margins:
+    def margins(self, settings: SvmSettings) -> Margins:
         """Eq. 9 minimises |w|^2 + C sum slack, which is twice the usual objective at C / 2."""
         cost = settings.c / 2 * torch.where(self.positive, 1.0, settings.negative_c)
         return Margins(self.positive, self.overlap.masked_fill(self.positive, 1), cost)
@@ -64,7 +64,7 @@ class Constraints:
 class Miner:
     """Finds constraints in one batch of images."""
 
-    def __init__(self, ranking: Ranking, pyramid: Pyramid, truth: Truth) -> None:
+    def __init__(self, ranking: SvmRanking, pyramid: Pyramid, truth: Truth) -> None:
         self.ranking, self.pyramid, self.truth = ranking, pyramid, truth
         self.partition = ranking.settings.partition
         self.spaces = ranking.spaces(pyramid.sizes[truth.images], truth.classes)

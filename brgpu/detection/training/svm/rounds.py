@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from brgpu.detection.settings import Settings
+from brgpu.detection.svm.settings import SvmSettings
 from brgpu.detection.svm.words import images_per_batch
 from brgpu.detection.training.data import DetectorDataModule
 from brgpu.detection.training.learner import Ranks
@@ -47,7 +47,7 @@ class Rounds:
     """Plans the rounds on loaded `data`. `background` holds the maps of unlabelled images."""
 
     def __init__(
-        self, data: DetectorDataModule, background: list[Tensor], settings: Settings
+        self, data: DetectorDataModule, background: list[Tensor], settings: SvmSettings
     ) -> None:
         self.data = data
         self.settings = settings
@@ -161,7 +161,7 @@ class Rounds:
         plan = self._plan(number)
         batches = list(chunks(plan, images_per_batch(self.settings.words)))
         steps = max(1, math.ceil(len(batches) / ranks.count))  # Lightning keeps the ranks in step
-        for i in range(ranks.own, steps * ranks.count, ranks.count):
+        for i in range(ranks.rank, steps * ranks.count, ranks.count):
             if i < len(batches):
                 maps = [self._map(view) for view in batches[i]]
                 yield MiningBatch(i, maps, self._truth(batches[i], plan))
