@@ -158,11 +158,13 @@ def _from_memory(source: object) -> Still:
     if isinstance(source, Image.Image):
         if not source.width * source.height:
             raise BrgpuError(f"An image of {source.width}x{source.height} pixels is empty.")
+        name = getattr(source, "filename", None) or "The PIL image"
         try:
             return Still(source)
-        except (OSError, ValueError, AssertionError) as error:  # Pillow asserts that a file is open
-            name = getattr(source, "filename", None) or "The PIL image"
-            raise ImageError(name, str(error) or "it was closed before it was loaded") from error
+        except (OSError, ValueError) as error:
+            raise ImageError(name, str(error)) from error
+        except (AssertionError, AttributeError) as error:  # Pillow assumes that its file is open
+            raise ImageError(name, "it was closed before it was loaded") from error
     if is_path(source):
         return Still(frame_at(os.fspath(source), source.time))  # type: ignore[union-attr]
     if isinstance(source, Crop):

@@ -98,7 +98,7 @@ def test_profiles_in_bmp_and_jpeg_2000(tmp_path):
 
 @pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
 def test_nclx(tmp_path, kind):
-    content = encoded(cat(), kind)
+    content = encoded(cat(), kind, color_primaries=1, transfer_characteristics=13)
     at = content.index(b"nclx") + 4
     p3 = content[:at] + struct.pack(">HH", 12, 13) + content[at + 4 :]
     assert_converted(written(tmp_path, p3), written(tmp_path, content), "P3")
