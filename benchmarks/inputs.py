@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from brgpu.features.pretrained import MODELS, fetch
+from brgpu.features.hub import fetch
+from brgpu.features.pretrained import MODELS
 
 
 def photos(folder, count, size=(500, 375)):

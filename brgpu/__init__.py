@@ -24,12 +24,14 @@ _HOMES = {
     "Detector": "detection.detector",
     "DetectorDataModule": "detection.training.data",
     "DetectorModule": "detection.training.module",
+    "Encoder": "encoding.encoder",
     "Evaluation": "detection.results",
     "Hit": "retrieval.hits",
     "Hits": "retrieval.hits",
     "Index": "retrieval.index",
     "Report": "retrieval.ingest.files",
     "Sense": "retrieval.learn.senses",
+    "TorchEncoder": "encoding.custom",
     "chi2_kernel": "kernels.chi2",
 }
 __all__ = list(_HOMES)
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
     from brgpu.detection.results import Evaluation as Evaluation
     from brgpu.detection.training.data import DetectorDataModule as DetectorDataModule
     from brgpu.detection.training.module import DetectorModule as DetectorModule
+    from brgpu.encoding.custom import TorchEncoder as TorchEncoder
+    from brgpu.encoding.encoder import Encoder as Encoder
     from brgpu.errors import BrgpuError as BrgpuError
     from brgpu.features.sift import DenseSIFT as DenseSIFT
     from brgpu.images.load import Crop as Crop

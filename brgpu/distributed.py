@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -49,6 +49,9 @@ class WorkerGroup:
             known = isinstance(error, BrgpuError | OSError)
             failure = _Failure(error if known else RuntimeError(traceback.format_exc()))
             done.append((done[-1][0] if done else -1, failure))
+        return self._gather(done)
+
+    def _gather(self, done: list[Any]) -> list[Any]:
         results: list[Any] = [None] * self.size
         with _explained():
             dist.gather_object(done, results if self.is_leader else None, group=self._group, dst=0)
@@ -62,6 +65,12 @@ class WorkerGroup:
         """Do the leader's orders until it is done."""
         while order := self._deal(None):
             self._work(*order)
+
+    def refuse(self, error: Exception) -> NoReturn:
+        """In place of `serve`: answer the leader's orders with `error`, and then raise it here."""
+        while self._deal(None):
+            self._gather([(-1, _Failure(error))])
+        raise error
 
     def _rounds(self, items: Iterable[Any], heavy: Callable[[Any], bool]) -> Iterator[list[Any]]:
         """Numbered items, the heavy ones first, and at most one of those for each rank."""

@@ -180,7 +180,7 @@ def test_faiss_is_not_loaded_beside_another_copy_of_its_openmp(platform, monkeyp
 
 FETCH = """
 from brgpu import BrgpuError
-from brgpu.features.pretrained import fetch
+from brgpu.features.hub import fetch
 try:
     fetch("some/model")
 except BrgpuError as error:

@@ -1,41 +1,69 @@
-"""Encoders that are pretrained networks: SigLIP, which also reads words, and DINOv2."""
+"""Encoders that are pretrained networks, from huggingface.co or a folder."""
 
 import logging
-from collections.abc import Sequence
+import os
 from functools import cached_property
-from typing import Self
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brgpu.encoding.encoder import Encoder
-from brgpu.features.pretrained import Model
+from brgpu.encoding.builtin import BuiltIn
+from brgpu.encoding.custom import TorchEncoder
+from brgpu.errors import BrgpuError
+from brgpu.features.families import FAMILIES
+from brgpu.features.hub import fetch, read_config
+from brgpu.features.image_text import ImageTextModel, ImageTextModule, loading_size
+from brgpu.features.pretrained import MODELS, Model
 from brgpu.images.decode import Size
-from brgpu.images.load import ImageLike
 from brgpu.storage.bundle import Bundle
 
-_TOKENS = 64  # SigLIP reads its last position, so every text is padded to this length
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
+
+_ADVICE = "Give a model folder as the encoder, or use bow, which needs no download."
 
 log = logging.getLogger("brgpu")
 
 
-class Pretrained(Encoder):
-    """The pooled output of a frozen network. The whole image is squashed to its square input."""
+def _tokenise(tokeniser: "PreTrainedTokenizerBase", text: str, length: int) -> "BatchEncoding":
+    """Cut or pad a text to `length` tokens. Some networks read only the last position."""
+    if len(tokeniser(text, verbose=False).input_ids) > length:
+        log.warning("The text is cut to its first %d tokens.", length)
+    return tokeniser(
+        text, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+    )
 
-    @classmethod
-    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
-        """`name` is as `Model.find` takes it."""
-        advice = "Give a model folder as the encoder, or use bow, which needs no download."
-        return cls(Bundle(Model.find(name, device, advice).settings), device)
 
-    @cached_property
-    def _model(self) -> Model:
-        return Model(self.bundle.settings, self.device)
+class Network(BuiltIn):
+    """An encoder whose weights stay in a model folder. Its `name` is the folder, or a model id."""
+
+    @property
+    def is_in_folder(self) -> bool:
+        """Whether it was given as a folder, which may move, and not as an id."""
+        return os.path.isabs(self.name)
+
+    def _require_folder(self) -> None:
+        if self.is_in_folder and not os.path.isdir(self.name):
+            raise BrgpuError(
+                f"There is no model folder {self.name}. Give its new place as the encoder, to "
+                "Index.open, or to Index.build or `brgpu index`, which remember it."
+            )
+
+
+class Pretrained(Network):
+    """The pooled output of a network of `FAMILIES`. The whole image is squashed to a square."""
 
     @cached_property
     def identity(self) -> str:
-        return self._model.identity
+        return Model(self.bundle.settings, self.device).identity
+
+    @cached_property
+    def _model(self) -> Model:
+        self._require_folder()
+        return Model(self.bundle.settings, self.device)
 
     def fit_size(self, size: Size) -> Size:
         return self.bundle.settings["side"], self.bundle.settings["side"]
@@ -45,7 +73,7 @@ class Pretrained(Encoder):
 
     @property
     def reads_text(self) -> bool:
-        return self._model.family == "siglip"
+        return FAMILIES[self.bundle.settings["family"]].text_model is not None
 
     @torch.no_grad()
     def encode_text(self, text: str) -> Tensor:
@@ -53,9 +81,69 @@ class Pretrained(Encoder):
             return super().encode_text(text)
         tokeniser, network = self._model.text
         text = " ".join(text.lower().split())
-        if len(tokeniser(text, verbose=False).input_ids) > _TOKENS:
-            log.warning("The text is cut to its first %d tokens.", _TOKENS)
-        ids = tokeniser(
-            text, padding="max_length", max_length=_TOKENS, truncation=True, return_tensors="pt"
-        ).input_ids
+        ids = _tokenise(tokeniser, text, FAMILIES[self._model.family].text_length).input_ids
         return F.normalize(network(input_ids=ids.to(self.device)).pooler_output[0], dim=0)
+
+
+class ImageText(Network):
+    """Any other image-text model of `transformers`, such as CLIP, with its own preprocessing."""
+
+    @cached_property
+    def _model(self) -> ImageTextModel:
+        return ImageTextModel(self.bundle.settings["image_text"], self.device)
+
+    @cached_property
+    def identity(self) -> str:
+        return self._model.identity
+
+    @cached_property
+    def _torch_encoder(self) -> TorchEncoder:
+        self._require_folder()
+        module = self._model.load_module()
+        encoder = TorchEncoder(module, text=self._read_words)
+        encoder.name = self._model.family
+        if "dim" in self.bundle.settings:  # that spares it the test images
+            encoder.dim = self.bundle.settings["dim"]
+        return encoder
+
+    @cached_property
+    def _tokeniser(self) -> "PreTrainedTokenizerBase":
+        return self._model.load_tokeniser()
+
+    def _read_words(self, text: str) -> Tensor:
+        module = self._torch_encoder.module
+        assert isinstance(module, ImageTextModule)
+        length = min(self._tokeniser.model_max_length, module.text_positions)
+        return module.text_features(_tokenise(self._tokeniser, text, length).to(self.device))
+
+    @classmethod
+    def of(cls, model: ImageTextModel) -> "ImageText":
+        """Make the encoder of a model. This runs it, to learn the length of its vectors."""
+        settings = {"name": model.name, "image_text": model.settings}
+        encoder = cls(Bundle(settings), model.device)
+        encoder.bundle.settings["dim"] = encoder._torch_encoder.dim
+        return encoder
+
+    def fit_size(self, size: Size) -> Size:
+        return loading_size(self._model.settings["preprocessing"], size)
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self._torch_encoder(images)
+
+    def encode_text(self, text: str) -> Tensor:
+        return self._torch_encoder.text_vector(text)
+
+
+def find_network(name: str, device: torch.device) -> Network:
+    """Make the encoder of a model's short name, id or folder, and download it if need be."""
+
+    def has_family(folder: Path) -> bool:
+        return read_config(folder)["model_type"] in FAMILIES
+
+    def check(folder: Path) -> None:
+        if not has_family(folder):
+            ImageTextModel.check(folder)
+
+    if has_family(fetch(MODELS.get(name, name), advice=_ADVICE, check=check)):
+        return Pretrained(Bundle(Model.find(name, device).settings), device)
+    return ImageText.of(ImageTextModel.find(name, device))

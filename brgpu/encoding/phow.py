@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from brgpu.encoding.encoder import Encoder
+from brgpu.encoding.builtin import Fitted
 from brgpu.encoding.mixture import Mixture
 from brgpu.encoding.pyramid import balance, hellinger, pool_regions, split_cells
 from brgpu.encoding.vocabulary import Vocabulary
@@ -29,7 +29,7 @@ def _sample(sources: Sequence[ImageLike], device: torch.device, seed: int) -> Te
     )
 
 
-class _Phow(Encoder):
+class _Phow(Fitted):
     """PHOW, with RootSIFT in place of SIFT's last normalisation."""
 
     def fit_size(self, size: Size) -> Size:
@@ -55,9 +55,9 @@ class BagOfWords(_Phow):
     """`bow`: 4,000 words in 8 regions. `bow300`: 300 words over the whole image."""
 
     @classmethod
-    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
+    def fit(cls, name: str, images: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
         words, regions = (300, 1) if name == "bow300" else (4000, 8)
-        vocabulary = Vocabulary.fit(_sample(sources, device, seed), words, seed=seed)
+        vocabulary = Vocabulary.fit(_sample(images, device, seed), words, seed=seed)
         return cls(
             Bundle({"name": name, "dim": words * regions}, vocabulary.bundle().tensors), device
         )
@@ -74,8 +74,8 @@ class FisherVectors(_Phow):
     """`fisher`: 256 Gaussians on 80 principal components, in 8 regions."""
 
     @classmethod
-    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
-        mixture = Mixture.fit(_sample(sources, device, seed), _GAUSSIANS, _PCA_DIMS, seed=seed)
+    def fit(cls, name: str, images: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
+        mixture = Mixture.fit(_sample(images, device, seed), _GAUSSIANS, _PCA_DIMS, seed=seed)
         settings = {"name": name, "dim": 8 * 2 * _GAUSSIANS * _PCA_DIMS, "balanced": True}
         return cls(Bundle(settings, vars(mixture)), device)
 

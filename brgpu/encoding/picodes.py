@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from brgpu.encoding.builtin import Fitted
 from brgpu.encoding.encoder import Encoder
 from brgpu.encoding.kmeans import kmeans
 from brgpu.encoding.pca import PCA
@@ -67,7 +68,7 @@ def learn_planes(
     return planes.detach()
 
 
-class PiCoDes(Encoder):
+class PiCoDes(Fitted):
     """`picodes`: 2,048 bits, stored and searched as bits."""
 
     binary = True
@@ -77,9 +78,9 @@ class PiCoDes(Encoder):
         self._base = BagOfWords(self.bundle.part("base"), device)
 
     @classmethod
-    def fit(cls, name: str, sources: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
-        base = BagOfWords.fit("bow", sources, device, seed)
-        x = sample_results(base.encode, shuffled(sources, seed), base.fit_size, device, _IMAGES)
+    def fit(cls, name: str, images: Sequence[ImageLike], device: torch.device, seed: int) -> Self:
+        base = BagOfWords.fit("bow", images, device, seed)
+        x = sample_results(base.encode, shuffled(images, seed), base.fit_size, device, _IMAGES)
         return cls.learn(base, torch.stack(x), seed=seed)
 
     @classmethod

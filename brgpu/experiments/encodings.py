@@ -141,7 +141,7 @@ def _on_the_fly(
                 learn = partial(index.learn, None, pool=pool, solver=solver)
                 result[f"{size} {solver}"] = [score(learn(x).weights).tolist() for x in examples]
                 result[f"{size} {solver} s"] = seconds(partial(learn, examples[0]), study.device, 3)
-    files = extract_stream(encoder.encode, images.web[0], encoder.fit_size, study.device)
+    files = extract_stream(encoder, images.web[0], encoder.fit_size, study.device)
     return result | {
         "features s": seconds(lambda: list(files), study.device, 1),
         "examples": len(images.web[0]),

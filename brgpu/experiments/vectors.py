@@ -27,7 +27,7 @@ def encode_files(encoder: Encoder, *sets: Sequence[PathLike]) -> Tensor:
 
     def encode(chunk: list[PathLike]) -> Bundle:
         vectors = []
-        for result in extract_stream(encoder.encode, chunk, encoder.fit_size, encoder.device):
+        for result in extract_stream(encoder, chunk, encoder.fit_size, encoder.device):
             if isinstance(result, ImageError):
                 raise result
             vectors.append(result[1].half().cpu())

@@ -1,8 +1,8 @@
-"""The image networks of SigLIP and DINOv2, frozen, on brgpu's kernels."""
+"""A frozen vision transformer of any of `families.py`, run on brgpu's kernels."""
 
-import json
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,60 +11,84 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from brgpu.errors import BrgpuError
+from brgpu.features.families import FAMILIES, Family
+from brgpu.features.hub import read_config, read_preprocessing
 from brgpu.kernels.attention import attention
 from brgpu.kernels.linear import Linear, fastest_dtype
 
-# A layer's parts in each family's checkpoints: query, key, value, output, and the two norms.
-_SIGLIP = [f"self_attn.{n}_proj" for n in ("q", "k", "v", "out")] + ["layer_norm1", "layer_norm2"]
-_DINOV2 = [f"attention.attention.{n}" for n in ("query", "key", "value")]
-_DINOV2 += ["attention.output.dense", "norm1", "norm2"]
+#: From a config's `hidden_act` to the `approximate` argument of torch's GELU.
 _GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
+
+
+class _Affine(NamedTuple):
+    """The parameters of a linear map or of a layer norm."""
+
+    weight: Tensor
+    bias: Tensor
 
 
 class _Weights:
     """A checkpoint's tensors, mapped from the disk until they are asked for."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self._folder, self._device = folder, device
+    def __init__(self, folder: Path, prefix: str, device: torch.device) -> None:
+        self._folder = folder
+        self._device = device
         try:
             files = [load_file(path) for path in sorted(folder.glob("model*.safetensors"))]
         except SafetensorError as error:
             raise BrgpuError(f"The weights in {folder} are damaged: {error}.") from error
-        prefixes = ("vision_model", "dinov2", "dinov2_with_registers")
-        self.tensors = {
-            name.partition(".")[2] if name.partition(".")[0] in prefixes else name: value
-            for file in files
-            for name, value in file.items()
+        self._tensors = {
+            name.removeprefix(f"{prefix}."): value for file in files for name, value in file.items()
         }
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self.tensors:
-            raise BrgpuError(f"The model in {self._folder} lacks weights, such as {name}.")
-        return self.tensors[name].to(self._device, torch.float32, copy=True)
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
-    def pair(self, name: str) -> tuple[Tensor, Tensor]:
-        return self[f"{name}.weight"], self[f"{name}.bias"]
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise BrgpuError(f"The model in {self._folder} lacks weights, such as {name}.")
+        return self._tensors[name].to(self._device, torch.float32, copy=True)
+
+    def affine(self, name: str) -> _Affine:
+        return _Affine(self[f"{name}.weight"], self[f"{name}.bias"])
 
 
 class _Layer:
-    def __init__(self, weights: _Weights, at: str, names: list[str], eps: float, gelu: str) -> None:
-        *inputs, output, before, between = (weights.pair(at + name) for name in names)
+    """Attention and an MLP, each with its norm and its layer scale folded into its linear maps."""
 
-        def scaled(pair: tuple[Tensor, Tensor], number: int) -> Linear:
-            name = f"{at}layer_scale{number}.lambda1"
-            scale = weights[name] if name in weights.tensors else torch.ones_like(pair[1])
-            return Linear(pair[0] * scale[:, None], pair[1] * scale)
+    def __init__(
+        self, weights: _Weights, family: Family, number: int, eps: float, gelu: str
+    ) -> None:
+        prefix = f"{family.layers}.{number}."
 
-        weight, bias = map(torch.cat, zip(*inputs, strict=True))
-        self._qkv, self._output = Linear(weight, bias, (*before, eps)), scaled(output, 1)
-        self._gated = f"{at}mlp.weights_in.weight" in weights.tensors  # DINOv2's giant: SwiGLU
-        up, down = ("weights_in", "weights_out") if self._gated else ("fc1", "fc2")
-        self._up = Linear(
-            *weights.pair(f"{at}mlp.{up}"), (*between, eps), None if self._gated else gelu
+        def read(name: str) -> _Affine:
+            return weights.affine(prefix + name)
+
+        def scaled(linear: _Affine, scale_name: str) -> Linear:
+            if prefix + scale_name not in weights:
+                return Linear(*linear)
+            scale = weights[prefix + scale_name]
+            return Linear(linear.weight * scale[:, None], linear.bias * scale)
+
+        *qkv, output = map(read, family.attention)
+        attention_norm, mlp_norm = map(read, family.norms)
+        self._qkv = Linear(
+            torch.cat([part.weight for part in qkv]),
+            torch.cat([part.bias for part in qkv]),
+            (*attention_norm, eps),
         )
-        self._down = scaled(weights.pair(f"{at}mlp.{down}"), 2)
+        self._output = scaled(output, "layer_scale1.lambda1")
+
+        mlp = family.mlp
+        if family.gated_mlp and f"{prefix}{family.gated_mlp[0]}.weight" in weights:
+            mlp = family.gated_mlp
+        self._gated = mlp == family.gated_mlp
+        up, down = map(read, mlp)
+        self._up = Linear(*up, (*mlp_norm, eps), None if self._gated else gelu)
+        self._down = scaled(down, "layer_scale2.lambda1")
 
     def __call__(self, x: Tensor, heads: int) -> None:
+        """Update the (B, N, D) tokens `x` in place."""
         self._output(attention(self._qkv(x).unflatten(2, (3, heads, -1))), x)
         hidden = self._up(x)
         if self._gated:
@@ -73,68 +97,80 @@ class _Layer:
         self._down(hidden, x)
 
 
-class Vision:
-    """The network in a folder that `pretrained.fetch` gave. Images are (B, 3, H, W) uint8."""
+class _AttentionPool:
+    """SigLIP's head: attention to one fixed query, which folds into the keys' weights."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        config, processor = (
-            json.loads((folder / f"{n}.json").read_bytes())
-            for n in ("config", "preprocessor_config")
-        )
-        self._siglip = siglip = config["model_type"] == "siglip"
-        config, weights = config.get("vision_config", config), _Weights(folder, device)
-        self._heads = config.get("num_attention_heads", 12)
-        self._eps = eps = config.get("layer_norm_eps", 1e-6)
-        activation = config.get("hidden_act", "gelu_pytorch_tanh" if siglip else "gelu")
-        if (gelu := _GELUS.get(activation)) is None:
-            raise BrgpuError(f"The model in {folder} uses {activation}; only GELU is supported.")
-        self._dtype = torch.float32 if device.type == "cpu" else fastest_dtype(device)
-        self._mean, self._std = (
-            255 * torch.tensor(processor[key], device=device).view(3, 1, 1)
-            for key in ("image_mean", "image_std")
-        )
-        patches = "patch_embedding" if siglip else "patch_embeddings.projection"
-        weight, bias = weights.pair(f"embeddings.{patches}")
-        self.patch: int = weight.shape[-1]  #: a token's side, in pixels
-        self._embed = Linear(weight.flatten(1), bias, precise=True)
-        at = "encoder.layers" if siglip else "encoder.layer"
-        self._layers = [
-            _Layer(weights, f"{at}.{i}.", _SIGLIP if siglip else _DINOV2, eps, gelu)
-            for i in range(config.get("num_hidden_layers", 12))
-        ]
-        self._norm = [
-            v.to(self._dtype) for v in weights.pair("post_layernorm" if siglip else "layernorm")
-        ]
-        self._positions = lru_cache(16)(self._stretched)
-        if siglip:
-            self._grid = weights["embeddings.position_embedding.weight"]
-            self._front = self._grid[:0]
-            self._read_head(weights, gelu)
-            return
-        first, self._grid = weights["embeddings.position_embeddings"][0].tensor_split([1])
-        self._front = first + weights["embeddings.cls_token"][0]
-        if config.get("num_register_tokens"):
-            self._front = torch.cat([self._front, weights["embeddings.register_tokens"][0]])
-
-    def _read_head(self, weights: _Weights, gelu: str) -> None:
-        """SigLIP pools by attention to one fixed query, which folds into the keys' weights."""
+    def __init__(self, weights: _Weights, heads: int, eps: float, gelu: str) -> None:
         query, key, value = weights["head.attention.in_proj_weight"].chunk(3)
         query_bias, _, value_bias = weights["head.attention.in_proj_bias"].chunk(3)
-        probe = F.linear(weights["head.probe"][0, 0], query, query_bias).view(self._heads, 1, -1)
-        self._probe = (probe @ key.unflatten(0, (self._heads, -1)))[:, 0] / probe.shape[2] ** 0.5
-        self._value = value.unflatten(0, (self._heads, -1))
-        weight, bias = weights.pair("head.attention.out_proj")
-        norm = (*weights.pair("head.layernorm"), self._eps)
-        self._head = (
-            Linear(weight, bias + weight @ value_bias, precise=True),
-            Linear(*weights.pair("head.mlp.fc1"), norm, gelu, precise=True),
-            Linear(*weights.pair("head.mlp.fc2"), precise=True),
-        )
+        probe = F.linear(weights["head.probe"][0, 0], query, query_bias).view(heads, 1, -1)
+        self._probe = (probe @ key.unflatten(0, (heads, -1)))[:, 0] / probe.shape[2] ** 0.5
+        self._value = value.unflatten(0, (heads, -1))
+        weight, bias = weights.affine("head.attention.out_proj")
+        self._output = Linear(weight, bias + weight @ value_bias, precise=True)
+        norm = (*weights.affine("head.layernorm"), eps)
+        self._up = Linear(*weights.affine("head.mlp.fc1"), norm, gelu, precise=True)
+        self._down = Linear(*weights.affine("head.mlp.fc2"), precise=True)
 
-    def _stretched(self, rows: int, columns: int) -> Tensor:
-        side = round(len(self._grid) ** 0.5)
-        grid = self._grid.T.reshape(1, -1, side, side)
-        grid = F.interpolate(grid, (rows, columns), mode="bicubic", antialias=len(self._front) > 1)
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """(B, N, D) -> (B, D)."""
+        means = (self._probe @ tokens.mT).softmax(2) @ tokens
+        pooled = self._output(torch.einsum("bhd,hed->bhe", means, self._value).flatten(1))
+        return self._down(self._up(pooled), pooled)
+
+
+class Vision:
+    """The image network in a folder that `hub.fetch` gave. Images are (B, 3, H, W) uint8.
+
+    Attributes:
+        patch: The side of the square that a token stands for, in pixels.
+    """
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        config = read_config(folder)
+        family = FAMILIES[config["model_type"]]
+        config = config.get("vision_config", config)
+        weights = _Weights(folder, family.prefix, device)
+        activation = config.get("hidden_act", family.activation)
+        if activation not in _GELUS:
+            raise BrgpuError(f"The model in {folder} uses {activation}; only GELU is supported.")
+        gelu = _GELUS[activation]
+        self._heads = config.get("num_attention_heads", 12)
+        self._eps = config.get("layer_norm_eps", 1e-6)
+        self._dtype = torch.float32 if device.type == "cpu" else fastest_dtype(device)
+
+        preprocessing = read_preprocessing(folder)
+        self._mean = 255 * torch.tensor(preprocessing["image_mean"], device=device).view(3, 1, 1)
+        self._std = 255 * torch.tensor(preprocessing["image_std"], device=device).view(3, 1, 1)
+        embedding = weights.affine(family.patch_embedding)
+        self.patch: int = embedding.weight.shape[-1]
+        self._embed = Linear(embedding.weight.flatten(1), embedding.bias, precise=True)
+        self._layers = [
+            _Layer(weights, family, number, self._eps, gelu)
+            for number in range(config.get("num_hidden_layers", 12))
+        ]
+        self._norm = _Affine(*(part.to(self._dtype) for part in weights.affine(family.final_norm)))
+
+        # The leading tokens come before those of the patches: the class token, then any registers.
+        positions = weights[family.positions].flatten(0, -2)
+        self._pool = None
+        if family.class_token:
+            self._leading = positions[:1] + weights[family.class_token][0]
+        else:
+            self._leading = positions[:0]
+            self._pool = _AttentionPool(weights, self._heads, self._eps, gelu)
+        self._patch_positions = positions[len(self._leading) :]
+        self._positions = lru_cache(16)(self._resized_positions)
+        self._has_registers = False
+        if family.registers and config.get("num_register_tokens"):
+            self._has_registers = True
+            self._leading = torch.cat([self._leading, weights[family.registers][0]])
+
+    def _resized_positions(self, rows: int, columns: int) -> Tensor:
+        """The (rows * columns, D) position embeddings for a grid of patches."""
+        side = round(len(self._patch_positions) ** 0.5)
+        grid = self._patch_positions.T.reshape(1, -1, side, side)
+        grid = F.interpolate(grid, (rows, columns), mode="bicubic", antialias=self._has_registers)
         return grid[0].flatten(1).T.contiguous().to(self._dtype)
 
     @torch.no_grad()
@@ -143,23 +179,17 @@ class Vision:
         patches = pixels.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
         x = self._embed(patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2))
         x += self._positions(*patches.shape[2:4])
-        x = torch.cat([self._front.to(x).expand(len(x), -1, -1), x], 1)
+        x = torch.cat([self._leading.to(x).expand(len(x), -1, -1), x], 1)
         for layer in self._layers:
             layer(x, self._heads)
-        return F.layer_norm(x, x.shape[2:], self._norm[0], self._norm[1], self._eps)
+        return F.layer_norm(x, x.shape[2:], self._norm.weight, self._norm.bias, self._eps)
 
     def tokens(self, images: Tensor) -> Tensor:
-        """(B, H / patch, W / patch, D): the last layer's token for each patch."""
-        return self._run(images)[:, len(self._front) :].unflatten(
-            1, (images.shape[2] // self.patch, -1)
-        )
+        """Return the last layer's token for each patch, as (B, H / patch, W / patch, D)."""
+        patch_tokens = self._run(images)[:, len(self._leading) :]
+        return patch_tokens.unflatten(1, (images.shape[2] // self.patch, -1))
 
     def pooled(self, images: Tensor) -> Tensor:
-        """(B, D) float32: one vector an image."""
-        x = self._run(images).float()
-        if not self._siglip:
-            return x[:, 0]
-        means = (self._probe @ x.mT).softmax(2) @ x
-        output, up, down = self._head
-        y = output(torch.einsum("bhd,hed->bhe", means, self._value).flatten(1))
-        return down(up(y), y)
+        """Return one vector for each image, as (B, D) float32."""
+        tokens = self._run(images).float()
+        return self._pool(tokens) if self._pool else tokens[:, 0]

@@ -15,7 +15,8 @@ from torch import Tensor
 from brgpu.devices import Device, choose_device
 from brgpu.distributed import WorkerGroup, worker_group
 from brgpu.encoding.encoder import Encoder
-from brgpu.encoding.registry import load_encoder
+from brgpu.encoding.identity import same_encoder
+from brgpu.encoding.registry import EncoderLike, choose_for_index, load_encoder
 from brgpu.errors import BrgpuError
 from brgpu.images.load import as_list, is_path
 from brgpu.retrieval.arguments import (
@@ -105,14 +106,25 @@ class Index:
     # Making and changing an index
 
     @classmethod
-    def open(cls, path: PathLike, *, device: Device | list[Device] = None) -> "Index":
+    def open(
+        cls,
+        path: PathLike,
+        *,
+        encoder: EncoderLike | None = None,
+        device: Device | list[Device] = None,
+    ) -> "Index":
         """Open an index. Its vectors are mapped into memory, and not read.
 
         Args:
             path: Its folder.
+            encoder: Your own `Encoder` that it was built with, which is needed only to encode new
+                images or words; or the new place of its model folder. Any other is refused.
             device: By default CUDA if it works. Several cards share each search among them.
         """
-        return cls(path, device)
+        index = cls(path, device)
+        if encoder is not None:
+            index.encoder = choose_for_index(index.encoder, index.encoder_identity, encoder)
+        return index
 
     @classmethod
     def build(
@@ -120,7 +132,7 @@ class Index:
         folders: PathsLike,
         out: PathLike,
         *,
-        encoder: Encoder | PathLike | None = None,
+        encoder: EncoderLike | None = None,
         prune: bool = False,
         distributed: bool = False,
         device: Device = None,
@@ -131,7 +143,8 @@ class Index:
             folders: One or more folders or files.
             out: The index's folder. If it exists, only pixels that it has not seen are encoded.
             encoder: siglip (the default), dinov2, bow, bow300, fisher or picodes; a model's id or
-                folder; an `Encoder`, such as another index's; or a file that one was saved to.
+                folder; an `Encoder`, such as a `TorchEncoder` or another index's; or a file that
+                one of brgpu's was saved to.
             prune: Delete the items of the files that are gone from `folders`, which may name one
                 that has vanished. No other item's id changes.
             distributed: Every process that `torchrun` started makes this call, and helps.
@@ -143,12 +156,12 @@ class Index:
         path = Path(os.path.abspath(out))
         with worker_group(distributed, device) as workers:
             if not workers.is_leader:
-                building.help_leader(path, workers)
-                return cls(path, workers.device)
+                used = building.help_leader(path, workers, encoder)
+                return cls.open(path, encoder=used, device=workers.device)
             roots = building.find_roots(folders, path, prune=prune)
             if store.exists(path):
-                index = cls(path, workers.device)
-                building.check_same_encoder(index.encoder, encoder, index.encoder_identity)
+                index = cls.open(path, encoder=encoder, device=workers.device)
+                building.remember_model_folder(path, index.encoder)
             else:
                 made = building.create_for_files(path, encoder, roots, workers.device)
                 index = cls(path, workers.device)
@@ -243,7 +256,7 @@ class Index:
         return bool(self.encoder and self.encoder.reads_text)
 
     def _check(self, identity: str, what: str) -> None:
-        if identity != self.encoder_identity:
+        if not same_encoder(identity, self.encoder_identity):
             raise BrgpuError(
                 f"{what} is for {identity}, but the index {self.path} holds "
                 f"{self.encoder_identity}."
@@ -367,7 +380,7 @@ class Index:
                 "An index of bare vectors cannot read words; give item ids or vectors."
             )
         if text and self.encoder and (self.encoder.reads_text or not web):
-            prior = self.encoder.encode_text(text)[None]
+            prior = self.encoder.text_vector(text)[None]
         if web and self.encoder:
             from brgpu.retrieval.learn.web.fetch import web_vectors
             from brgpu.retrieval.learn.web.sources import web_source

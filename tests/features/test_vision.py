@@ -1,12 +1,17 @@
 """Our image networks, against those of `transformers`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import brgpu
 from brgpu.detection import tokens
-from brgpu.features.pretrained import Model, fetch
+from brgpu.encoding.registry import make_encoder
+from brgpu.features.families import FAMILIES
+from brgpu.features.hub import fetch
+from brgpu.features.pretrained import Model
 from brgpu.features.vision import Vision
 from brgpu.images.load import load_image
 from tests.helpers import save_network
@@ -36,6 +41,21 @@ def test_every_family(family, options, tmp_path, device):
         assert F.cosine_similarity(grid.flatten(1, 2), patches, dim=2).min() > 0.998
         pooled = ours.pooled(images.to(device)).cpu()
         assert F.cosine_similarity(pooled, expected.pooler_output).min() > 0.998
+
+
+def test_a_further_family_is_one_entry(tmp_path, monkeypatch):
+    vit = replace(
+        FAMILIES["dinov2"],
+        prefix="vit",
+        norms=("layernorm_before", "layernorm_after"),
+        mlp=("intermediate.dense", "output.dense"),
+    )
+    monkeypatch.setitem(FAMILIES, "vit", vit)
+    folder, theirs = save_network(tmp_path, "ViT", intermediate_size=256)
+    images = torch.randint(256, (2, 3, 70, 70), dtype=torch.uint8)
+    expected = theirs((images / 255 - torch.tensor([[[0.5]], [[0.4]], [[0.3]]])) / 0.2)
+    ours = make_encoder(folder, [], torch.device("cpu"))(images)
+    assert F.cosine_similarity(ours, expected.last_hidden_state[:, 0]).min() > 0.998
 
 
 def test_real_dinov2_tokens(data):

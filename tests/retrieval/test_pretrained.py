@@ -10,7 +10,8 @@ from PIL import Image
 
 import brgpu
 from brgpu.encoding.registry import make_encoder
-from brgpu.features.pretrained import MODELS, fetch
+from brgpu.features.hub import fetch
+from brgpu.features.pretrained import MODELS
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,18 @@ from typing import Any
 import torch
 
 from brgpu.distributed import WorkerGroup
+from brgpu.encoding.custom import Absent
 from brgpu.encoding.encoder import Encoder
-from brgpu.encoding.registry import is_fitted_on_photos, make_encoder, restore_encoder
+from brgpu.encoding.neural import Network
+from brgpu.encoding.registry import (
+    EncoderLike,
+    choose_for_index,
+    is_fitted_on_photos,
+    load_encoder,
+    make_encoder,
+    restore_encoder,
+)
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.features.pretrained import MODELS
 from brgpu.images.load import ImageLike, as_list, is_path, load_image, longest_side
 from brgpu.images.video import sample_frames
 from brgpu.images.walk import File, is_video, require_images, walk
@@ -28,7 +36,7 @@ from brgpu.retrieval.matrices import float_blocks
 from brgpu.retrieval.store import catalogue
 from brgpu.retrieval.store import folder as store
 from brgpu.retrieval.store.records import Record
-from brgpu.storage.atomic import PathLike, require_writable
+from brgpu.storage.atomic import require_writable
 
 DEFAULT_ENCODER = "siglip"
 
@@ -79,7 +87,7 @@ def _stills(roots: list[str]) -> list[ImageLike]:
 
 
 def create_for_files(
-    path: Path, choice: Encoder | PathLike | None, roots: list[str], device: torch.device
+    path: Path, choice: EncoderLike | None, roots: list[str], device: torch.device
 ) -> Encoder:
     """Make an empty index, and return its encoder, fitted on the files if it needs that."""
     store.require_free(path)
@@ -91,21 +99,13 @@ def create_for_files(
     return encoder
 
 
-def check_same_encoder(
-    own: Encoder | None, choice: Encoder | PathLike | None, identity: str
-) -> None:
-    """Refuse to add to an index with any encoder but its own."""
-    if choice is None or (own and MODELS.get(str(choice), choice) == own.name):
+def remember_model_folder(path: Path, encoder: Encoder | None) -> None:
+    """If the index's model was in a folder, and has been given in another, record that one."""
+    if not isinstance(encoder, Network):
         return
-    other = (
-        choice
-        if is_fitted_on_photos(choice) or not own
-        else make_encoder(choice, [], own.device).identity
-    )
-    if other != identity:
-        raise BrgpuError(
-            f"The index holds {identity} vectors, not {other} ones; build a new index for those."
-        )
+    stored = load_encoder(path / store.ENCODER, encoder.device)
+    if isinstance(stored, Network) and stored.is_in_folder and stored.name != encoder.name:
+        encoder.save(path / store.ENCODER)
 
 
 def add_files(
@@ -120,7 +120,7 @@ def add_files(
     if encoder is None:
         raise BrgpuError(f"The index {path} holds bare vectors, and has no encoder for files.")
     with store.writing(path) as writer:
-        workers.share(encoder.bundle.to(torch.device("cpu")) if workers.size > 1 else None)
+        workers.share(encoder.record().to(torch.device("cpu")) if workers.size > 1 else None)
         workers.jobs = Reader(encoder, path).jobs
         found = walk(filter(os.path.exists, roots), video=True)
         report = Update(writer, workers, roots).run(found)
@@ -143,11 +143,20 @@ def add_files(
     return report
 
 
-def help_leader(path: Path, workers: WorkerGroup) -> None:
-    """What the other ranks do during `add_files`."""
-    if bundle := workers.share(None):
-        workers.jobs = Reader(restore_encoder(bundle, workers.device), path).jobs
-        workers.serve()
+def help_leader(path: Path, workers: WorkerGroup, choice: EncoderLike | None) -> Encoder | None:
+    """Work for the leader during its `add_files`, and return this rank's encoder, if any."""
+    record = workers.share(None)
+    if record is None:
+        return None
+    encoder = restore_encoder(record, workers.device)
+    if isinstance(encoder, Absent) and choice is not None:  # code does not travel between ranks
+        try:
+            encoder = choose_for_index(encoder, encoder.identity, choice)
+        except BrgpuError as error:
+            workers.refuse(BrgpuError(f"The processes were given different encoders. {error}"))
+    workers.jobs = Reader(encoder, path).jobs
+    workers.serve()
+    return None if isinstance(encoder, Absent) else encoder
 
 
 def add_matrix(

@@ -155,7 +155,7 @@ class Reader:
         new = self._new([picture for picture in batch if picture and picture.photo])
         photos = [picture.photo for picture in new if picture.photo]
         if photos:
-            vectors = torch.stack(extract_all(self._encoder.encode, photos, self._encoder.device))
+            vectors = torch.stack(extract_all(self._encoder, photos, self._encoder.device))
             for picture, vector in zip(new, vectors.cpu(), strict=True):
                 # A view would take its whole batch along to another process.
                 picture.reading.vector = vector.clone()

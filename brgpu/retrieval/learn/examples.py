@@ -217,7 +217,7 @@ def _image_vectors(
             vectors[i] = entry.tensors["vector"].to(snapshot.device)
     new = [i for i in range(len(images)) if i not in vectors]
     sources = (images[i].value for i in new)
-    results = extract_stream(encoder.encode, sources, encoder.fit_size, encoder.device)
+    results = extract_stream(encoder, sources, encoder.fit_size, encoder.device)
     for i, result in zip(new, progress(results, "Encoding examples", len(new)), strict=True):
         if isinstance(result, ImageError):
             if not images[i].in_folder:

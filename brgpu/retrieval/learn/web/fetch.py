@@ -123,9 +123,5 @@ def web_vectors(source: WebSource, text: str, encoder: Encoder) -> Tensor:
     """(n, D): those pictures' vectors."""
     batches = chunks(web_photos(source, text, encoder.fit_size), 8)
     return torch.stack(
-        [
-            vector
-            for batch in batches
-            for vector in extract_all(encoder.encode, batch, encoder.device)
-        ]
+        [vector for batch in batches for vector in extract_all(encoder, batch, encoder.device)]
     )
