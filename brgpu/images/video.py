@@ -21,6 +21,7 @@ __all__ = [
     "Shot",
     "date_taken",
     "frame_at",
+    "is_mirrored",
     "sample_frames",
     "stream_digest",
 ]
@@ -126,6 +127,14 @@ def stream_digest(path: str) -> bytes:
             digest.update(_packed(milliseconds, packet.size))
             digest.update(packet)
     return digest.digest()[:16]
+
+
+def is_mirrored(path: str) -> bool:
+    """Whether a player mirrors a video's frames. False if the file cannot be read."""
+    with suppress(ImageError), open_track(path) as track:
+        for first in track.frames():
+            return display_of(first.frame, track.stream).mirrored
+    return False
 
 
 def date_taken(path: str) -> str | None:

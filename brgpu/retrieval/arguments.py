@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Number
+from pathlib import Path
 from typing import Literal, TypedDict
 
 import numpy as np
@@ -54,6 +55,13 @@ def check_count(name: str, value: object, least: int = 1) -> int:
     if (count := as_id(value)) is None or count < least:
         raise BrgpuError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return count
+
+
+def absolute_path(name: str, value: object) -> Path:
+    """`value` as an absolute path, or an error that names the argument."""
+    if not isinstance(value, str | os.PathLike):
+        raise BrgpuError(f"{name} must be a path, not {value!r}.")
+    return Path(os.path.abspath(value))
 
 
 def is_weights(query: object) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from brgpu.errors import BrgpuError, MissingError
-from brgpu.images.load import is_still_file, load_image
+from brgpu.images.load import is_path, is_still_file, load_image
 from brgpu.images.walk import IGNORE_MARK
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike, copy_file, refuse_existing, replacing
@@ -19,6 +19,8 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 def check_target(target: PathLike, force: bool) -> str:
     """Whether `target` is to be a "table", a "sheet" or a folder of "copies". Call it early."""
+    if not is_path(target):
+        raise BrgpuError(f"The target must be a path, not {target!r}.")
     path = Path(target)
     if kind := _KINDS.get(path.suffix.lower()):
         refuse_existing(path, force)

@@ -1,6 +1,5 @@
 """The index that users hold."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +28,7 @@ from brgpu.retrieval.arguments import (
     Query,
     SearchOptions,
     Solver,
+    absolute_path,
     as_keys,
     check_count,
     check_text,
@@ -96,7 +96,7 @@ class Index:
         devices = device if isinstance(device, list) else [device]
         self._devices = [choose_device(name) for name in devices]
         self.device = self._devices[0]
-        self.path = Path(os.path.abspath(path))
+        self.path = absolute_path("An index", path)
         self.report = Report()
         store.require(self.path)
         self._lock = threading.Lock()
@@ -153,7 +153,7 @@ class Index:
         Returns:
             The index, whose `report` says what was added, hidden and skipped.
         """
-        path = Path(os.path.abspath(out))
+        path = absolute_path("out", out)
         with worker_group(distributed, device) as workers:
             if not workers.is_leader:
                 used = building.help_leader(path, workers, encoder)
@@ -186,7 +186,7 @@ class Index:
             names: N names, which hits give as their `path`.
             device: By default CUDA if it works.
         """
-        path = Path(os.path.abspath(out))
+        path = absolute_path("out", out)
         device = choose_device(device)
         report = building.create_from_vectors(path, as_matrix(vectors), names, device)
         index = cls(path, device)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -19,6 +20,64 @@ from brgpu.retrieval.store.folder import Store
 from brgpu.retrieval.store.records import Picture, Record
 
 _SAME_TIME = 1e-3  # seconds
+
+
+class _Contents:
+    """Finds the records of a content within one transaction, looking at each file only once."""
+
+    def __init__(self, source: Catalogue, store: Store) -> None:
+        self.source = source
+        self._store = store
+        self._has_live_file = cache(self._any_live_file)
+        self._by_path = cache(self._records_by_path)
+
+    def _any_live_file(self, key: bytes) -> bool:
+        return any(not (copy.hidden or is_gone(copy.path)) for copy in self.source.with_key(key))
+
+    def is_dead_copy(self, record: Record) -> bool:
+        """Whether a file is gone since the last indexing, while a copy in the index is not."""
+        if not (record.key and self.source.has_copies(record) and is_gone(record.path)):
+            return False
+        return self._has_live_file(record.key)
+
+    def records(self, digest: bytes) -> Iterator[Record]:
+        """This commit's records of a content, the visible first. Dead copies count as hidden."""
+        hidden = []
+        for record in self.source.with_digest(digest):
+            if record.first >= self._store.next_id:
+                continue
+            if record.hidden or self.is_dead_copy(record):
+                hidden.append(replace(record, hidden=True))
+            else:
+                yield record
+        yield from hidden
+
+    def _records_by_path(self, digest: bytes) -> dict[str | None, Record]:
+        """The visible records of a content or, if there is none, one that is hidden."""
+        records = list(self.records(digest))
+        visible = [record for record in records if not record.hidden]
+        return {record.name: record for record in visible or records[:1]}
+
+    def candidates(self, hit: Hit, key: bytes) -> Iterator[Record]:
+        """Records with a hit's content. Among copies, its own file is preferred."""
+        same_id = self.source.record_of(hit.id) if hit.id < self._store.next_id else None
+        from_here = hit.origin is None or hit.origin.folder == self._store.folder
+        is_same_file = same_id and same_id.key == key and (from_here or same_id.name == hit.path)
+        if same_id and is_same_file and not (same_id.hidden or self.is_dead_copy(same_id)):
+            yield same_id
+        for digest in _digests(hit, key):
+            if records := self._by_path(digest):
+                yield records.get(hit.path) or next(iter(records.values()))
+
+
+def _digests(hit: Hit, key: bytes) -> Iterator[bytes]:
+    """A hit's key, and then the other digests that its own index knows its content by."""
+    yield key
+    digests = []
+    if hit.origin:
+        with suppress(BrgpuError), catalogue.transaction(hit.origin.folder) as source:
+            digests = source.digests_of(key)
+    yield from (digest for digest in digests if digest != key)
 
 
 class Items:
@@ -53,12 +112,13 @@ class Items:
             records = [source.record_of(item) for item in ids]
             bare = [i for i, record in enumerate(records) if not (record and record.key)]
             stored = dict(zip(bare, self.store.vectors.column.read(rows.cpu()[bare]), strict=True))
+            contents = _Contents(source, self.store)
             hits = []
             for i, (item, record, score) in enumerate(zip(ids, records, values, strict=True)):
                 if not (record and record.key):
                     name = record.name if record else None
                     hits.append(Hit(item, name, score, key=vector_key(item, stored[i])))
-                elif dead or not _is_dead_copy(source, record):
+                elif dead or not contents.is_dead_copy(record):
                     hits.append(self._hit(record, source.picture(item), score))
             return hits
 
@@ -70,31 +130,21 @@ class Items:
         origin = Origin(self.store.folder, record)
         return Hit(picture.id, record.name, score, picture.time, span, key=key, origin=origin)
 
-    def _records(self, source: Catalogue, digest: bytes) -> Iterator[Record]:
-        """This commit's records of some content: those of files that are there come first."""
-        later = []
-        for record in source.with_digest(digest):
-            if record.first >= self.store.next_id:
-                continue
-            if record.hidden or _is_dead_copy(source, record):
-                later.append(replace(record, hidden=True))
-            else:
-                yield record
-        yield from later
-
     def find(self, keys: Iterable[str], *, hidden: bool, copies: bool) -> Iterator[tuple[str, Hit]]:
         """Each key with its first item or, with `copies`, with each of them."""
         with self.catalogue() as source:
+            contents = _Contents(source, self.store)
             for key in keys:
-                for hit in self._with_key(source, key):
+                for hit in self._with_key(contents, key):
                     if hidden or not (hit.origin and hit.origin.record.hidden):
                         yield key, hit
                     if not copies:
                         break
 
-    def _with_key(self, source: Catalogue, key: str) -> Iterator[Hit]:
+    def _with_key(self, contents: _Contents, key: str) -> Iterator[Hit]:
+        source = contents.source
         if parts := PictureKey.parse(key):
-            for record in self._records(source, parts.content):
+            for record in contents.records(parts.content):
                 picture = _nearest_picture(source, record, parts)
                 if PictureKey.of(record, picture)[1:] == parts[1:]:
                     yield self._hit(record, picture)
@@ -109,25 +159,27 @@ class Items:
         """For each key that has no visible item: what its file shows now, if it is still there."""
         edited = {}
         with self.catalogue() as source:
+            contents = _Contents(source, self.store)
             for key in keys:
                 if not (parts := PictureKey.parse(key)):
                     continue
-                hit = next(self._with_key(source, key), None)
+                hit = next(self._with_key(contents, key), None)
                 if hit and hit.origin and not hit.origin.record.hidden:
                     continue
-                if record := self._successor(source, parts.content):
+                if record := self._successor(contents, parts.content):
                     edited[key] = self._hit(record, _nearest_picture(source, record, parts))
         return edited
 
-    def _successor(self, source: Catalogue, digest: bytes) -> Record | None:
+    def _successor(self, contents: _Contents, digest: bytes) -> Record | None:
         """The visible record at the end of a chain of edits."""
+        source = contents.source
         seen = set()
         pending = [digest, *(content.key for content in source.contents(digest))]
         while pending:
             if (key := pending.pop()) in seen:
                 continue
             seen.add(key)
-            if (record := next(self._records(source, key), None)) and not record.hidden:
+            if (record := next(contents.records(key), None)) and not record.hidden:
                 return record
             if successor := source.successor(key):
                 pending.append(successor)
@@ -136,29 +188,19 @@ class Items:
     def ids_of(self, hits: Sequence[Hit]) -> list[int | None]:
         """For each hit, from whatever index and time, the id that its picture has here, or None."""
         with self.catalogue() as source:
-            return [self._id_of(source, hit) for hit in hits]
+            contents = _Contents(source, self.store)
+            return [self._id_of(contents, hit) for hit in hits]
 
-    def _id_of(self, source: Catalogue, hit: Hit) -> int | None:
+    def _id_of(self, contents: _Contents, hit: Hit) -> int | None:
         if not (parts := PictureKey.parse(hit.key)):
-            return next((found.id for found in self._with_key(source, hit.key)), None)
-        for record in self._candidates(source, hit, parts.content):
+            return next((found.id for found in self._with_key(contents, hit.key)), None)
+        for record in contents.candidates(hit, parts.content):
             if hit.time is None:
                 return record.first
-            frame = _frame_near(source, record, hit.time)
+            frame = _frame_near(contents.source, record, hit.time)
             if frame.time is not None and abs(frame.time - hit.time) < _SAME_TIME:
                 return frame.id
         return None
-
-    def _candidates(self, source: Catalogue, hit: Hit, key: bytes) -> Iterator[Record]:
-        """The records with a hit's content, and among copies its own first."""
-        same_id = source.record_of(hit.id) if hit.id < self.store.next_id else None
-        from_here = hit.origin is None or hit.origin.folder == self.store.folder
-        is_same_file = same_id and same_id.key == key and (from_here or same_id.name == hit.path)
-        if same_id and is_same_file and not (same_id.hidden or _is_dead_copy(source, same_id)):
-            yield same_id
-        for digest in _digests(hit, key):
-            records = self._records(source, digest)
-            yield from sorted(records, key=lambda record: (record.hidden, record.name != hit.path))
 
     def named(self, hits: Sequence[Hit]) -> list[int]:
         """The ids of the visible items with the paths and times of these hits."""
@@ -172,23 +214,6 @@ class Items:
                 for picture in source.pictures(record.ids)
                 if (record.path, picture.time) in wanted
             ]
-
-
-def _digests(hit: Hit, key: bytes) -> Iterator[bytes]:
-    """A hit's key, and then the other digests that its own index knows its content by."""
-    yield key
-    digests = []
-    if hit.origin:
-        with suppress(BrgpuError), catalogue.transaction(hit.origin.folder) as source:
-            digests = source.digests_of(key)
-    yield from (digest for digest in digests if digest != key)
-
-
-def _is_dead_copy(source: Catalogue, record: Record) -> bool:
-    """Whether a file is gone since the last indexing, while the index lists a copy that is not."""
-    if not (record.key and source.has_copies(record) and is_gone(record.path)):
-        return False
-    return any(not (copy.hidden or is_gone(copy.path)) for copy in source.with_key(record.key))
 
 
 def _frame_near(source: Catalogue, record: Record, time: float) -> Picture:

@@ -275,3 +275,18 @@ def test_a_mark_covers_the_span_that_was_shown(connect, collection, tmp_path):
     assert collection.search(concept, within=[first["id"]])
     for view in ("best", "suggested"):
         assert not [time for time in times(view) if second["start"] <= time < second["end"]]
+
+
+def test_previews_follow_files_that_swap_names(connect, collection, scenes, tmp_path):
+    paths = [tmp_path / f"photos/{name}.bmp" for name in "ab"]
+    for path, image in zip(paths, scenes.images, strict=False):
+        Image.open(image).rotate(30).save(path)
+        os.utime(path, (1e9, 1e9))
+    collection.add(paths)
+    client, keys = connect(), [hit.key for hit in collection.items()][-2:]
+    before = [client.get(f"items/{key}/picture").content for key in keys]
+    spare = paths[0].rename(tmp_path / "spare")
+    paths[1].rename(paths[0])
+    spare.rename(paths[1])
+    collection.add(paths)
+    assert [client.get(f"items/{key}/picture").content for key in keys] == before != before[::-1]

@@ -17,6 +17,7 @@ from PIL.PngImagePlugin import PngInfo
 import brgpu
 from brgpu.app.cli import main
 from brgpu.images.load import load_image
+from brgpu.retrieval import items
 from brgpu.retrieval.store.catalogue import address_of
 from brgpu.retrieval.store.ids import Ids
 from tests.helpers import add_comment, write_video
@@ -243,3 +244,32 @@ def test_the_catalogue_records_sizes_and_dates(build, photos):
     query = "SELECT id, taken, width, height FROM files JOIN pictures ON id = first"
     with closing(sqlite3.connect(path)) as db:
         assert db.execute(query).fetchone() == (0, "2020-07-02T11:30:00", 90, 60)
+
+
+@pytest.mark.parametrize("meanwhile", ["moved", "absent", "empty"])
+def test_an_edit_is_followed_though_no_run_saw_it_in_place(meanwhile, build, photos, tmp_path):
+    old = by_name(build())["b.jpg"]
+    edited = Image.open(photos / "b.jpg").rotate(10)
+    (photos / "b.jpg").unlink()
+    if meanwhile == "moved":
+        photos = photos.rename(tmp_path / "moved")
+    else:
+        if meanwhile == "empty":
+            (photos / "b.jpg").touch()
+        build()
+    edited.save(photos / "b.jpg")
+    index = build(photos)
+    assert index.edited(old.key) == {old.key: by_name(index)["b.jpg"]}
+
+
+def test_each_dead_copy_is_looked_at_only_a_few_times(build, photos, tmp_path, monkeypatch):
+    (old := tmp_path / "old").mkdir()
+    for i in range(100):
+        shutil.copy(photos / "a.jpg", old / f"{i}.jpg")
+    held = build(old).search(QUERY, 100)
+    index = build(shutil.copytree(old, tmp_path / "new"))
+    shutil.rmtree(old)
+    looks = []
+    monkeypatch.setattr(items, "is_gone", lambda path: looks.append(path) or b"/old/" in path)
+    assert len(index.search(QUERY, 5)) == 5 and index.search(QUERY, within=held)
+    assert len(looks) < 20 * 100

@@ -276,6 +276,10 @@ def test_folding_leaves_out_copies_and_only_copies(build, scenes, tmp_path):
         )
     hits = build(folder).search(torch.ones(300), 999, fold=True)
     assert sorted(int(Path(hit).name.split(".")[0]) for hit in hits) == list(range(42))
+    index = build(folder)
+    wrong = next(hit for hit in index.items() if hit.path.endswith("/3.jpg"))
+    hits = index.search(index.refine(index.learn(positives=0), wrong=wrong), 999, fold=np.True_)
+    assert {*range(42)} - {int(Path(hit).name.split(".")[0]) for hit in hits} == {3}
 
 
 def test_a_picture_is_a_query(index, scenes):
@@ -301,6 +305,9 @@ def test_a_picture_is_a_query(index, scenes):
         (lambda index, w: index.learn(positives=w[None].to_sparse()), "sparse"),
         (lambda index, w: index.refine("cat", right=0), "Only a concept"),
         (lambda index, w: index.suggest(w), "A query"),
+        (lambda index, w: brgpu.Index.open(None), "must be a path"),
+        (lambda index, w: index.learn(positives=0, pool=3), "must be a path"),
+        (lambda index, w: index.search(w).export(None), "must be a path"),
         (lambda index, w: index.sample("ten"), "whole number"),
         (lambda index, w: index.find(["photos/a.jpg"]), "no Hit.key"),
         (lambda index, w: index.find([Path("photos")]), "no Hit.key"),

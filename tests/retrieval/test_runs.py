@@ -95,3 +95,18 @@ def test_words_find_each_visit(data, tmp_path):
     hits = index.search("a cat")
     assert spans(hits) == around(VISITS)
     assert Path(hits[-1]).name == "rocket.jpg"
+
+
+@pytest.mark.parametrize("given_as", ["suggestions", "ids"])
+def test_marking_the_empty_scene_wrong_spares_the_visits(given_as, camera):
+    index, concept = camera
+    visits = index.search(concept, media="video")
+    if given_as == "suggestions":
+        concept = index.refine(concept, right=visits)
+        empty = index.suggest(concept, 99, media="video")
+    else:
+        empty = [hit.id for hit in index.items() if hit.time and round(hit.time) in (3, 23, 43)]
+    assert len(empty) > 1
+    marked = index.refine(concept, wrong=empty)
+    assert len(marked.positives) == len(concept.positives)
+    assert spans(index.search(marked, 3, media="video")) == around(VISITS)

@@ -4,6 +4,7 @@ In version-2/photos, tagged.jpg was given a comment and edited.jpg was cropped a
 boxed, and deleted.jpg was deleted. Then all was indexed again.
 """
 
+import hashlib
 import json
 import shutil
 import sqlite3
@@ -15,6 +16,7 @@ from PIL import Image
 
 import brgpu
 from brgpu.app.page.session import Session
+from brgpu.images.load import load_image
 from tests.helpers import add_comment
 
 SAMPLES = Path(__file__).parent / "version-2"
@@ -119,3 +121,53 @@ def test_old_keys_and_hits_resolve_in_a_new_index_and_back(path, photos, tmp_pat
     rows = Session(new, path / "page").page(1, "boxed", slice(0, 99))["hits"]
     shown = {Path(row["path"]).name: row["boxes"] for row in rows}
     assert shown == {name: BOXES[name] for name in ("astronaut.jpg", "coffee.png", "clip.mp4")}
+
+
+@pytest.mark.parametrize("change", ["renamed", "moved"])
+def test_photos_that_were_tagged_and_moved_before_the_upgrade(change, path, photos, tmp_path):
+    for name in ("astronaut.jpg", "rocket.jpg"):
+        add_comment(photos / name)
+    if change == "moved":
+        photos = photos.rename(tmp_path / "moved")
+    else:
+        (photos / "astronaut.jpg").rename(photos / "renamed.jpg")
+    for _ in range(2):
+        index = brgpu.Index.build(photos, path, prune=True)
+        assert (index.report.added, index.report.hidden) == (0, 0)
+        assert [(h.id, h.key) for h in index.items()] == [(r[0], r[4]) for r in EXPECTED["items"]]
+    assert sorted(boxed(index, path / "page").values()) == sorted(BOXES.values())
+
+
+def as_format_2_saw_it(path, first, file):
+    """Make a record that of `file`, whose pixels that format took for the record's own."""
+    key = hashlib.sha256(file.read_bytes()).digest()[:16]
+    with closing(sqlite3.connect(path / "catalogue.sqlite")) as db, db:
+        facts = (key, file.stat().st_size, file.stat().st_mtime_ns, first)
+        db.execute("UPDATE files SET digest = ?, size = ?, mtime = ? WHERE first = ?", facts)
+    return key.hex()
+
+
+def test_a_photo_with_a_colour_profile_that_was_tagged_before_the_upgrade(path, photos):
+    """Format version 2 ignored the profile, so the photo's vector is a little different now."""
+    content = (file := photos / "astronaut.jpg").read_bytes()
+    (exif := Image.Exif())[0x8769] = {0xA001: 0xFFFF, 0xA005: {1: "R03"}}  # Adobe RGB
+    segment = exif.tobytes()
+    file.write_bytes(
+        content[:2] + b"\xff\xe1" + (len(segment) + 2).to_bytes(2) + segment + content[2:]
+    )
+    assert not load_image(file).pixels.equal(load_image(SAMPLES / "photos" / file.name).pixels)
+    key = as_format_2_saw_it(path, 0, file)
+    add_comment(file)
+    first = next(brgpu.Index.build(photos, path).items())
+    assert (first.id, first.key) == (0, key)
+
+
+def test_a_mirrored_video_is_read_again_and_needs_a_look(path, photos):
+    content = (file := photos / "clip.mp4").read_bytes()
+    matrix = content.index(b"tkhd") + 44
+    assert content[matrix : matrix + 4] == (2**16).to_bytes(4)
+    file.write_bytes(content[:matrix] + (-(2**16)).to_bytes(4, signed=True) + content[matrix + 4 :])
+    key = as_format_2_saw_it(path, 3, file) + "+3"
+    index = brgpu.Index.build(photos, path)
+    assert (index.report.encoded, index.find(key)) == (4, [])
+    assert index.edited(key)[key].time == 5.4

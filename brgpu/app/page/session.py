@@ -18,7 +18,7 @@ from brgpu.app.page.notes import Box, Notes, Project, Span
 from brgpu.app.page.work import Keys, Work
 from brgpu.datasets.entry import Entry
 from brgpu.errors import MissingError
-from brgpu.images.load import ImageLike, image_size, is_path, load_image, longest_side
+from brgpu.images.load import ImageLike, image_size, load_image, longest_side
 from brgpu.retrieval.arguments import is_like_a_path
 from brgpu.storage.atomic import sync
 from brgpu.storage.bundle import Bundle
@@ -26,17 +26,16 @@ from brgpu.storage.cache import Cache
 
 
 def preview(image: ImageLike, side: int, cache: Cache | None = None) -> bytes:
-    """An upright JPEG of any picture. A `cache` keeps those of files."""
+    """An upright JPEG of any picture. A `cache` keeps those of hits."""
 
     def make() -> Bundle:
         picture = load_image(image, longest_side(side)).to_pil()
         picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
         return Bundle({}, {"jpeg": torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)})
 
-    if cache and is_path(image):
-        facts = os.stat(image)
-        stamp = [os.fspath(image), facts.st_size, facts.st_mtime_ns, getattr(image, "time", None)]
-        entry = cache.get_or_make(Bundle({"of": stamp, "side": side}).fingerprint(), make)
+    if cache and isinstance(image, brgpu.Hit):
+        os.stat(image)  # a file that is gone has no preview
+        entry = cache.get_or_make(f"{image.key}-{side}", make)
     else:
         entry = make()
     return entry.tensors["jpeg"].numpy().tobytes()
@@ -185,7 +184,11 @@ class Session:
     def _span(self, project: Project, hit: brgpu.Hit) -> Span | None:
         if hit.time is not None:
             with suppress(brgpu.BrgpuError):  # there may be nothing to search with yet
-                return next((shown.span for shown in self.best(project, 1, within=hit)), None)
+                concept = self.concept(project)
+                # A suggestion's span stops at all earlier marks. A marked frame is never suggested.
+                shown = self.index.suggest(concept, 1, within=hit)
+                shown = shown or self.index.search(concept, 1, within=hit)
+                return shown[0].span if shown else None
         return None
 
     def draw(self, number: int, key: str, boxes: list[Box] | None) -> None:

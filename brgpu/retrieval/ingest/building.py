@@ -169,6 +169,7 @@ def add_matrix(
                 f"The index holds {writer.vectors.dim}-D vectors, not {matrix.shape[1]}-D ones."
             )
         if names is not None:
+            names = as_list(names)
             if len(names) != len(matrix):
                 raise BrgpuError(f"There are {len(matrix)} vectors, but {len(names)} names.")
             named = enumerate(names, writer.next_id)

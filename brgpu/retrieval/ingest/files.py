@@ -72,6 +72,14 @@ class Files:
             self._hidden_now.add(record.first)
         self._report.hidden = len(self._hidden_now)
 
+    def note_restored(self, records: Iterable[Record]) -> None:
+        """Correct the report for hidden records whose files it had counted as new."""
+        for record in records:
+            self._hidden_now.discard(record.first)
+            self._report.added -= record.count
+            self._report.encoded -= record.count
+        self._report.hidden = len(self._hidden_now)
+
     def append(self, readings: Iterable[Reading]) -> list[Picture]:
         """Append the rows of a file's new pictures. They have no record yet."""
         first = self._writer.next_id + len(self._waiting)

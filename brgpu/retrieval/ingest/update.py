@@ -15,6 +15,7 @@ from brgpu.distributed import WorkerGroup
 from brgpu.errors import ImageError
 from brgpu.images.walk import File, stat_file
 from brgpu.progress import progress
+from brgpu.retrieval.ingest import edits
 from brgpu.retrieval.ingest.files import Files, Report
 from brgpu.retrieval.ingest.moves import Moves
 from brgpu.retrieval.ingest.reading import Order, Reading, Result
@@ -66,6 +67,7 @@ class Update:
         self._roots = roots
         self._moves = Moves(writer, roots)
         self._files = Files(writer, self._moves, self.report)
+        self._first_new = writer.next_id
         self._last_commit = time.monotonic()
         self._being_read: set[tuple[bytes, bool]] = set()
         self._failures: dict[tuple[bytes, bool], str] = {}
@@ -74,6 +76,9 @@ class Update:
 
     def run(self, found: Iterable[File | ImageError]) -> Report:
         """Hide what is gone, add what is new, and commit."""
+        if self._catalogue.upgraded:
+            edits.retire_mirrored_videos(self._writer)
+            self._commit()  # or the readers would take those videos as held
         scan = Scan(self._catalogue, found)
         self.report.skipped |= scan.unreachable
         self._files.hide(scan.unclaimed(self._roots))
@@ -96,6 +101,9 @@ class Update:
         for old_root, left_behind in self._moves.settle(scan):
             self._files.hide(left_behind)
             roots.add(old_root)
+        if self.report.encoded:
+            self._files.flush()
+            self._files.note_restored(edits.link_to_hidden(self._writer, self._first_new))
         if not scan.found_all:
             self._files.hide(self._moves.dead_copies())
         for path in [path for path in self._earlier_skips if is_under(path, roots)]:
@@ -221,7 +229,7 @@ class Update:
             self._hide(old)
             return None
         if old and old.key:
-            if self._writer.encode_alike(self._catalogue.pictures(old.ids), pictures):
+            if edits.is_unchanged(self._writer, old, file.path, pictures):
                 roll_back()
                 self._catalogue.put([old.found_at(file, identity.taken)])
                 self._files.describe(old.key, results.first)

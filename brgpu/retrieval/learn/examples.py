@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeGuard
 
@@ -21,6 +22,7 @@ from brgpu.retrieval.concept import Concept, Evidence, Place
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.learn.learning import check_example_count
 from brgpu.retrieval.matrices import as_matrix, float_blocks
+from brgpu.retrieval.search.ranking import Scorer
 from brgpu.retrieval.search.runs import Runs
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.checks import bytes_digest
@@ -126,10 +128,10 @@ class Examples:
                 images.append(example.value)
         return images
 
-    def evidence(self, encoder: Encoder | None, runs: Runs | None = None) -> Evidence:
+    def evidence(self, encoder: Encoder | None, concept: Concept | None = None) -> Evidence:
         """The vectors, with the places of those that are pictures of a collection.
 
-        A video hit covers its run. A frame that came from no search covers its run among `runs`.
+        A video hit covers its run. A frame that came from no search covers its run under `concept`.
         """
         parts = []
         places: list[Place | None] = []
@@ -140,18 +142,25 @@ class Examples:
             elif examples[0].kind == "image":
                 places += [_place(example.hit) for example in examples]
             else:
-                places += self._places_of_items(examples, runs)
+                places += self._places_of_items(examples, concept)
         return Evidence(self._joined(parts), places)
 
-    def _places_of_items(self, examples: list[_Example], runs: Runs | None) -> list[Place | None]:
+    def _places_of_items(
+        self, examples: list[_Example], concept: Concept | None
+    ) -> list[Place | None]:
         items = self._snapshot.items
         hits = items.hits(items.rows([example.value for example in examples]), dead=True)
+        if concept:
+            scorer = Scorer.of_concept(concept, self._snapshot.device, unmarked_only=True)
+            runs = Runs(self._snapshot, scorer.weights)
         places = []
         for example, hit in zip(examples, hits, strict=True):
             if example.hit and example.hit.is_run:
                 hit = replace(hit, span=example.hit.span, is_run=True)
-            elif runs:
-                hit = runs.spanned(hit)
+            elif concept:
+                # A new mark stops short of the earlier ones, unless it is there to replace one.
+                covered = partial(scorer.left_out.covers, hit)
+                hit = runs.spanned(hit, (lambda _: False) if covered(hit.time) else covered)
             places.append(_place(hit))
         return places
 
@@ -168,8 +177,7 @@ def gather_evidence(
     negatives = Examples(wrong, snapshot)
     held = len(concept.positives) + len(concept.negatives) if concept else 0
     check_example_count(held + len(positives) + len(negatives), snapshot.store.vectors.dim)
-    runs = Runs(snapshot, concept.weights.to(snapshot.device)) if concept else None
-    return positives.evidence(encoder, runs), negatives.evidence(encoder, runs)
+    return positives.evidence(encoder, concept), negatives.evidence(encoder, concept)
 
 
 def _is_float_array(value: object) -> TypeGuard[Tensor | np.ndarray]:

@@ -21,9 +21,9 @@ _BLOCK = 256
 _BARE_COSINE = 0.98  # bare vectors have no pixels to compare
 
 
-def fold(hits: Sequence[Hit], alike: Alike) -> list[Hit]:
-    """The hits that are not like a better one that was kept."""
-    kept: list[Hit] = []
+def fold(hits: Sequence[Hit], alike: Alike, marked: Sequence[Hit]) -> list[Hit]:
+    """The hits that are like neither a better one that was kept, nor one of the `marked`."""
+    kept = list(marked)
     for first in range(0, len(hits), _BLOCK):
         block = hits[first : first + _BLOCK]
         is_new = alike(block, kept).sum(1) == 0
@@ -32,7 +32,7 @@ def fold(hits: Sequence[Hit], alike: Alike) -> list[Hit]:
             if is_new[i]:
                 kept.append(hit)
                 is_new[i + 1 :] &= ~within[i, i + 1 :]
-    return kept
+    return kept[len(marked) :]
 
 
 def comparison(snapshot: Snapshot, choice: bool | float) -> Alike:

@@ -37,6 +37,10 @@ class LeftOut:
         """Whether a mark covers a hit's photo, or its video at this time."""
         return any(place.covers(time) for place in self._places.get(hit.content, ()))
 
+    def photos(self, snapshot: Snapshot) -> list[Hit]:
+        """The marked photos that the index holds."""
+        return [hit for _, hit in snapshot.items.find(self._places, hidden=True, copies=False)]
+
     def unmarked(self, hits: Sequence[Hit], snapshot: Snapshot) -> list[Hit]:
         """The hits that are not left out."""
         if not len(self._vectors):
@@ -99,13 +103,15 @@ def rank(
     """`Index.search`, which searches deeper for as long as too few hits are left."""
     if not isinstance(after, Hit | None):
         raise BrgpuError(f"after= takes the last hit of the page before, not {after!r}.")
-    if not isinstance(fold, Real | None):
+    if not isinstance(fold, Real | np.bool_ | None):
         raise BrgpuError(f"fold= takes True, False or a cosine, not {fold!r}.")
+    fold = bool(fold) if isinstance(fold, np.bool_) else fold
     among = snapshot.filters.rows(folder, media, colour, within)
     if among is not None:
         among = snapshot.cascade.shown(among.to(snapshot.device))
     runs = Runs(snapshot, scorer.weights)
     alike = folding.comparison(snapshot, fold) if fold else None
+    marked = scorer.left_out.photos(snapshot) if fold else []
     depth = k
     while True:
         rows, scores = snapshot.cascade.search(scorer.weights, depth, among, exact)
@@ -113,7 +119,7 @@ def rank(
         hits = snapshot.items.hits(rows, scores.double() + scorer.bias)
         hits = runs.best_frames(scorer.left_out.unmarked(hits, snapshot))
         if alike:
-            hits = folding.fold(hits, alike)
+            hits = folding.fold(hits, alike, marked)
         if after is not None:
             hits = [hit for hit in hits if (-hit.score, hit.id) > (-after.score, after.id)]
         if len(hits) >= k or len(rows) < depth:

@@ -42,6 +42,7 @@ class Shot:
         self._median = median
         self._least_drop = least_drop
         self._peaks: dict[int, int] = {}  # from each frame's place in the shot to its peak's
+        self._in_visit: set[int] = set()  # the places in the runs of peaks, and not on shoulders
         for place in sorted(range(len(scores)), key=lambda place: -scores[place]):
             if place not in self._peaks:
                 self._claim(place)
@@ -68,21 +69,30 @@ class Shot:
         neighbours = [other for other in (run.start - 1, run.stop) if other in self._peaks]
         higher = max(neighbours, key=self._scores.__getitem__, default=None)
         self._peaks |= dict.fromkeys(run, place if higher is None else self._peaks[higher])
+        if higher is None:
+            self._in_visit.update(run)
 
     def peak(self, item: int) -> int:
         """The id of the peak that a frame belongs to."""
         return self._frames[self._peaks[item - self._frames[0].id]].id
 
     def span(self, item: int, covered: Covered) -> tuple[float, float]:
-        """The seconds at which a frame's run starts and ends. It stops short of marked frames."""
+        """The seconds at which a frame's run starts and ends.
+
+        It stops short of marked frames, and never crosses the border of a visit: a mark on the
+        empty scene must not cover what appears in it.
+        """
         place = item - self._frames[0].id
 
         def joins(other: int) -> bool:
-            same_peak = self._peaks[other] == self._peaks[place]
-            return same_peak and not covered(self._frames[other].time or 0.0)
+            same_visit = self._visit(other) == self._visit(place)
+            return same_visit and not covered(self._frames[other].time or 0.0)
 
         run = self._extend(place, joins)
         return self._boundary(run.start), self._boundary(run.stop)
+
+    def _visit(self, place: int) -> int | None:
+        return self._peaks[place] if place in self._in_visit else None
 
     def _boundary(self, place: int) -> float:
         """The time between a frame and the one before it."""
@@ -133,7 +143,7 @@ class Runs:
             firsts.setdefault(hit.id if hit.time is None else self._shots[hit.id].peak(hit.id), hit)
         return list(firsts.values())
 
-    def spanned(self, hit: Hit, covered: Covered = lambda _: False) -> Hit:
+    def spanned(self, hit: Hit, covered: Covered) -> Hit:
         """A hit with, if it is a frame, its run as its span."""
         if hit.time is None:
             return hit

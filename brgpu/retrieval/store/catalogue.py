@@ -155,9 +155,15 @@ class Catalogue:
         """The records of the files that are gone or have changed."""
         return self._records("hidden")
 
-    def visible(self) -> Iterator[Record]:
-        """The records that can be found."""
-        return self._records("NOT hidden")
+    def visible(self, first: int = 0) -> Iterator[Record]:
+        """The records that can be found, from id `first` on."""
+        return self._records("first >= ? AND NOT hidden", first)
+
+    def undigested_videos(self) -> list[Record]:
+        """The visible videos that have not been read since format version 1 or 2."""
+        return list(
+            self._records("node ISNULL AND NOT hidden AND first IN (SELECT id FROM pictures)")
+        )
 
     def stamps(self) -> Iterable[tuple[bytes, int, int, int, int]]:
         """Each visible file's path, first id, size, time and node."""
@@ -188,11 +194,12 @@ class Catalogue:
         query = "SELECT key FROM files WHERE key NOT NULL AND NOT hidden GROUP BY key"
         return [key for (key,) in self._db.execute(f"{query} HAVING count(*) > 1")]
 
-    def replaced_records(self) -> Iterator[tuple[Record, Record]]:
-        """Each hidden record whose path a visible one has, and that one."""
+    def replaced_records(self, first: int = 0) -> Iterator[tuple[Record, Record]]:
+        """Each hidden record whose path a visible one from id `first` on has, and that one."""
         pairs = self._db.execute(
             "SELECT old.*, new.* FROM files old JOIN files new USING (path) "
-            "WHERE old.hidden AND NOT new.hidden AND old.key != new.key"
+            "WHERE old.hidden AND NOT new.hidden AND old.key != new.key AND new.first >= ?",
+            [first],
         )
         for values in pairs.fetchall():
             middle = len(values) // 2
@@ -241,6 +248,10 @@ class Catalogue:
     def put_digest(self, digest: bytes, key: bytes, taken: str | None = None) -> None:
         """Record that a digest stands for the content with this key."""
         self._db.execute("INSERT OR IGNORE INTO digests VALUES (?, ?, ?)", (digest, key, taken))
+
+    def move_digests(self, old_key: bytes, new_key: bytes) -> None:
+        """Make all digests that stood for one key stand for another."""
+        self._db.execute("UPDATE OR REPLACE digests SET key = ? WHERE key = ?", (new_key, old_key))
 
     def successor(self, key: bytes) -> bytes | None:
         """The key of what took this content's place in its file."""

@@ -149,10 +149,13 @@ class Writer(Store):
             else:
                 self.catalogue.set_successor(old.key, new.key)
 
-    def encode_alike(self, old: Sequence[Picture], new: Sequence[Picture]) -> bool:
+    def encode_alike(
+        self, old: Sequence[Picture], new: Sequence[Picture], tolerance: float | None = None
+    ) -> bool:
         """Whether two files' pictures agree in all that is stored of them, up to rounding.
 
-        Then one was saved from the other without loss, or only its metadata was edited.
+        Then one was saved from the other without loss, or only its metadata was edited. With a
+        `tolerance`, vectors may differ by that share of their length, and colours are not compared.
         """
         # The earlier formats recorded only the times.
         compared = slice(1, None) if old[0].hash else slice(1, 2)
@@ -161,8 +164,9 @@ class Writer(Store):
         pairs = self.rows([picture.id for picture in (*old, *new)]).view(2, -1)
         for old_rows, new_rows in pairs.split(256, dim=1):
             before, after = self.vectors.read(old_rows), self.vectors.read(new_rows)
-            moved = (after - before).norm(dim=1) > ROUNDING * before.norm(dim=1)
-            if moved.any() or not self.colours.read(old_rows).equal(self.colours.read(new_rows)):
+            if ((after - before).norm(dim=1) > (tolerance or ROUNDING) * before.norm(dim=1)).any():
+                return False
+            if not (tolerance or self.colours.read(old_rows).equal(self.colours.read(new_rows))):
                 return False
         return True
 
