@@ -7,25 +7,7 @@ centre y, width and height, then the upper limits. Leading axes broadcast.
 import torch
 from torch import Tensor
 
-
-def centred(boxes: Tensor) -> Tensor:
-    """x0, y0, x1, y1 -> centre x, centre y, width, height."""
-    low, high = boxes.chunk(2, -1)
-    return torch.cat([(low + high) / 2, high - low], -1)
-
-
-def cornered(boxes: Tensor) -> Tensor:
-    """centre x, centre y, width, height -> x0, y0, x1, y1."""
-    centre, size = boxes.chunk(2, -1)
-    return torch.cat([centre - size / 2, centre + size / 2], -1)
-
-
-def box_overlap(a: Tensor, b: Tensor) -> Tensor:
-    """IoU (eq. 2) of single boxes; 0 if both are empty."""
-    (ax0, ay0, ax1, ay1), (bx0, by0, bx1, by1) = (v.movedim(-1, 0).contiguous() for v in (a, b))
-    width = (torch.minimum(ax1, bx1) - torch.maximum(ax0, bx0)).clamp(min=0)
-    both = width * (torch.minimum(ay1, by1) - torch.maximum(ay0, by0)).clamp(min=0)
-    return both / ((ax1 - ax0) * (ay1 - ay0) + (bx1 - bx0) * (by1 - by0) - both).clamp(min=1e-9)
+from brgpu.boxes import xyxy_to_cxcywh
 
 
 def union_box(sets: Tensor) -> Tensor:
@@ -51,7 +33,9 @@ def _overlaps(distance: Tensor, sizes: Tensor, true_size: Tensor) -> Tensor:
 def _by_axis(sets: Tensor, boxes: Tensor) -> tuple[Tensor, ...]:
     """Six (2, ...) tensors. With the short axis first, the arithmetic runs over long rows."""
     shape = torch.broadcast_shapes(sets.shape[:-1], boxes.shape[:-1])
-    sets, boxes = (v.expand(*shape, -1).movedim(-1, 0).contiguous() for v in (sets, centred(boxes)))
+    sets, boxes = (
+        v.expand(*shape, -1).movedim(-1, 0).contiguous() for v in (sets, xyxy_to_cxcywh(boxes))
+    )
     return *sets.chunk(4), *boxes.chunk(2)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from brgpu.detection.overlap import centred, cornered
+from brgpu.boxes import cxcywh_to_xyxy, xyxy_to_cxcywh
 
 SCHEMES = ("scale", "scale-shrink", "binary", "quadruple")
 
@@ -99,7 +99,7 @@ class Partition(ABC):
     def nearest_legal(self, boxes: Tensor, space: Tensor) -> Tensor:
         """Points near `boxes` that lie in the search space: a true box may be too small or thin."""
         image, least, thin, wide = space.split([2, 1, 1, 1], -1)
-        centre, size = centred(boxes).chunk(2, -1)
+        centre, size = xyxy_to_cxcywh(boxes).chunk(2, -1)
         width, height = size.clamp(least, image).chunk(2, -1)
         size = torch.cat(
             [torch.maximum(width, thin * height), torch.maximum(height, width / wide)], -1
@@ -108,7 +108,9 @@ class Partition(ABC):
         size = torch.cat(
             [torch.minimum(width, wide * height), torch.minimum(height, width / thin)], -1
         )
-        return self.point(cornered(torch.cat([centre.clamp(size / 2, image - size / 2), size], -1)))
+        return self.point(
+            cxcywh_to_xyxy(torch.cat([centre.clamp(size / 2, image - size / 2), size], -1))
+        )
 
 
 def _inside(low: Tensor, high: Tensor, size: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
@@ -158,10 +160,10 @@ class WidthHeight(Partition):
         return torch.cat([low, smallest, high, largest], -1)
 
     def point(self, boxes: Tensor) -> Tensor:
-        return centred(boxes)
+        return xyxy_to_cxcywh(boxes)
 
     def box(self, points: Tensor) -> Tensor:
-        return cornered(points)
+        return cxcywh_to_xyxy(points)
 
     def hull(self, sets: Tensor) -> Tensor:
         return sets
@@ -206,12 +208,12 @@ class ScaleAspect(Partition):
         return torch.cat([low, ls0, lr0, high, ls1, lr1], -1)
 
     def point(self, boxes: Tensor) -> Tensor:
-        centre, width, height = centred(boxes).split([2, 1, 1], -1)
+        centre, width, height = xyxy_to_cxcywh(boxes).split([2, 1, 1], -1)
         return torch.cat([centre, (width * height).log() / 2, (width / height).log() / 2], -1)
 
     def box(self, points: Tensor) -> Tensor:
         centre, ls, lr = points.split([2, 1, 1], -1)
-        return cornered(torch.cat([centre, (ls + lr).exp(), (ls - lr).exp()], -1))
+        return cxcywh_to_xyxy(torch.cat([centre, (ls + lr).exp(), (ls - lr).exp()], -1))
 
     def hull(self, sets: Tensor) -> Tensor:
         low, ls0, lr0, high, ls1, lr1 = sets.split([2, 1, 1, 2, 1, 1], -1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from brgpu.detection.overlap import centred, cornered
+from brgpu.boxes import cxcywh_to_xyxy, xyxy_to_cxcywh
 from brgpu.kernels.inner import inner
 
 _RIDGE = 1.0  # relative to the features' variance; chosen on VOC 2007 val
@@ -12,16 +12,19 @@ _RIDGE = 1.0  # relative to the features' variance; chosen on VOC 2007 val
 def box_offsets(boxes: Tensor, targets: Tensor) -> Tensor:
     """(..., 4): the shift from `boxes` to `targets` in box sizes, and the log ratio of sizes."""
     (centre, size), (to_centre, to_size) = (
-        centred(boxes).chunk(2, -1),
-        centred(targets).chunk(2, -1),
+        xyxy_to_cxcywh(boxes).chunk(2, -1),
+        xyxy_to_cxcywh(targets).chunk(2, -1),
     )
     return torch.cat([(to_centre - centre) / size, (to_size / size).log()], -1)
 
 
 def shift_boxes(boxes: Tensor, offsets: Tensor) -> Tensor:
     """The inverse of `box_offsets`, limited to a box's size and a factor of e."""
-    (centre, size), (shift, growth) = centred(boxes).chunk(2, -1), offsets.clamp(-1, 1).chunk(2, -1)
-    return cornered(torch.cat([centre + shift * size, size * growth.exp()], -1))
+    (centre, size), (shift, growth) = (
+        xyxy_to_cxcywh(boxes).chunk(2, -1),
+        offsets.clamp(-1, 1).chunk(2, -1),
+    )
+    return cxcywh_to_xyxy(torch.cat([centre + shift * size, size * growth.exp()], -1))
 
 
 def fit_refiner(x: Tensor, offsets: Tensor) -> Tensor:

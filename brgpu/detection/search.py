@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from brgpu.boxes import nms
 from brgpu.detection.overlap import min_overlap
 from brgpu.detection.partition import Partition
 
@@ -204,8 +205,6 @@ def search(partition: Partition, spaces: Tensor, score: Score, limits: Limits) -
 @torch.no_grad()
 def slide(partition: Partition, spaces: Tensor, score: Score, limits: Limits) -> Leaves:
     """The baseline, a sliding window: score every leaf of the same partition, then suppress."""
-    from torchvision.ops import batched_nms
-
     lanes, sets = torch.arange(len(spaces), device=spaces.device), partition.root(spaces)
     levels = []
     while len(lanes):
@@ -222,6 +221,6 @@ def slide(partition: Partition, spaces: Tensor, score: Score, limits: Limits) ->
     rows, columns = (scores > limits.stop).nonzero().unbind(1)
     groups, lanes = lanes[rows] * scores.shape[1] + columns, lanes[rows]
     sets, scores = sets[rows], scores[rows, columns]
-    keep = batched_nms(partition.middle_box(sets), scores, groups, limits.overlap)
+    keep = nms(partition.middle_box(sets), scores, limits.overlap, groups)
     found = (v[keep] for v in (lanes, sets, scores, calls[lanes], columns))
     return Leaves(*found, calls, torch.full_like(spaces[:, 0], -math.inf))  # type: ignore[call-arg]

@@ -3,27 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
+from brgpu.boxes import nms
 from brgpu.detection.results import Detections
 from brgpu.detection.search import Leaves, SearchProblem
 from brgpu.detection.settings import SearchSettings
 from brgpu.images.decode import Size
-from brgpu.metrics.boxes import iou
-
-
-def nms(boxes: Tensor, labels: Tensor, overlap: float) -> Tensor:
-    """Greedy suppression within each class: (n, 4) boxes, best first -> (n,) whether each stays.
-
-    torchvision has it too, but importing that would add a second to every `brgpu detect`.
-    """
-    clash = (iou(boxes.numpy(), boxes.numpy()) > overlap) & (labels[:, None] == labels).numpy()
-    keep = torch.ones(len(boxes), dtype=torch.bool)
-    flags = keep.numpy()
-    for i in (clash.sum(1) > 1).nonzero()[0]:
-        if flags[i]:
-            flags[i + 1 :] &= ~clash[i, i + 1 :]
-    return keep
 
 
 def collect_detections(
@@ -33,33 +18,45 @@ def collect_detections(
     names: Sequence[str],
     settings: SearchSettings,
 ) -> list[Detections]:
-    """The detections in images of these original `sizes`, for classes of these `names`."""
+    """Turn the leaves of a search into detections, best first.
+
+    Args:
+        problem, leaves: What was searched, and what was found.
+        sizes: Each image's original width and height, to which the boxes are scaled.
+        names: The names of the classes.
+        settings: They say which boxes are suppressed, and what that takes from their scores.
+    """
     images = problem.images[leaves.lanes]
     classes, boxes = problem.name(leaves)
+    working_size = problem.spaces[leaves.lanes, :2]
+    original_size = torch.tensor(sizes, device=boxes.device)[images]
+    boxes = (boxes / working_size.tile(2)).clamp(0, 1) * original_size.tile(2)
+    images, classes, boxes, scores, found_after = (
+        values.cpu() for values in (images, classes, boxes, leaves.scores, leaves.found_after)
+    )
+
+    # Single boxes overlap more than their sets need to, so they are suppressed once more.
+    kept = nms(boxes, scores, settings.overlap, groups=images * len(names) + classes)
+    penalised = scores - settings.penalty
+    penalised[kept] = scores[kept]
+
+    order = scores.argsort(descending=True, stable=True)  # this decides ties after the penalty
+    order = order[penalised[order].argsort(descending=True, stable=True)]
+    order = order[penalised[order].isfinite()]
     calls = leaves.calls.view(len(sizes), -1).sum(1).tolist()
     unfinished = leaves.unfinished.view(len(sizes), -1).amax(1).tolist()
-    scale = torch.tensor(sizes, device=boxes.device)[images].tile(2)
-    boxes = (boxes / problem.spaces[leaves.lanes, :2].tile(2)).clamp(0, 1) * scale
-    order = leaves.scores.argsort(descending=True, stable=True)
-    order = order[images[order].argsort(stable=True)]
-    counts = torch.bincount(images, minlength=len(sizes)).tolist()
-    columns = (
-        v[order].cpu().split(counts) for v in (boxes, leaves.scores, classes, leaves.found_after)
-    )
     found = []
-    for i, (box, score, label, after) in enumerate(zip(*columns, strict=True)):
-        # Single boxes overlap more than their sets need to, so they are suppressed once more.
-        score = score.where(nms(box, label, settings.overlap), score - settings.penalty)
-        keep = score.argsort(descending=True, stable=True)[: int(score.isfinite().sum())]
-        labels = [names[number] for number in label[keep].tolist()]
+    for image, size in enumerate(sizes):
+        rows = order[images[order] == image]
+        labels = [names[number] for number in classes[rows].tolist()]
         detections = Detections(
-            box[keep],
-            score[keep],
+            boxes[rows],
+            penalised[rows],
             labels,
-            calls[i],
-            after[keep],
-            size=sizes[i],
-            unfinished=unfinished[i],
+            calls[image],
+            found_after[rows],
+            size=size,
+            unfinished=unfinished[image],
         )
         found.append(detections)
     return found

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from brgpu.boxes import box_ioa, box_iou
 from brgpu.datasets.dataset import Dataset
 from brgpu.datasets.entry import Entry
 from brgpu.errors import BrgpuError
@@ -31,29 +32,18 @@ class Ranked:
     positives: int
 
 
-def iou(a: Array, b: Array, *, own: bool = False) -> Array:
-    """(N, 4), (M, 4) xyxy -> (N, M) intersection over union or, with `own`, over a's area."""
-    shared = (
-        (np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]))
-        .clip(0)
-        .prod(2)
-    )
-    area_a, area_b = ((v[:, 2:] - v[:, :2]).prod(1) for v in (a, b))
-    whole = area_a[:, None] if own else area_a[:, None] + area_b - shared
-    result: Array = shared / np.maximum(whole, 1e-12)
-    return result
-
-
 def _match(found: Boxes, truth: Entry, least: float) -> Array:
     """For each detection: 1 if it is the first on an object, -1 if on an ignored one, else 0."""
     verdicts = np.zeros(len(found.labels), np.int8)
     if not len(verdicts) or not truth.names:
         return verdicts
-    boxes, objects = found.boxes.double().numpy(), truth.boxes.double().numpy()
+    boxes = found.boxes.double()
+    true_boxes = truth.boxes.double()
     same, crowd = np.array(found.labels)[:, None] == np.array(truth.names), np.array(truth.crowd)
-    overlaps = np.where(same & ~crowd, iou(boxes, objects), -1)
+    overlaps = np.where(same & ~crowd, box_iou(boxes, true_boxes).numpy(), -1)
     if crowd.any():
-        verdicts[(same & crowd & (iou(boxes, objects, own=True) >= least)).any(1)] = -1
+        inside = box_ioa(boxes, true_boxes).numpy()
+        verdicts[(same & crowd & (inside >= least)).any(1)] = -1
     order = np.argsort(-found.scores.numpy(), kind="stable")
     order = order[overlaps.max(1)[order] >= least]
     objects = overlaps.argmax(1)[order]

@@ -5,20 +5,26 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from brgpu.boxes import box_ioa, box_iou
 from brgpu.datasets.dataset import Dataset
-from brgpu.metrics.boxes import Boxes, iou
+from brgpu.metrics.boxes import Boxes
 from brgpu.metrics.precision import Array, average_precision
 
 _OVERLAPS = np.linspace(0.5, 0.95, 10)
 _MOST = 100  # detections of one class in one image
 
 
-def _verdicts(boxes: Array, truth: Array, ignored: Array) -> Array:
-    """(overlaps, n) for sorted boxes: 1 on a free object, -1 in an ignored one, and else 0."""
-    verdicts = np.zeros((len(_OVERLAPS), len(boxes)), np.int8)
-    inside = iou(boxes, truth[ignored], own=True).max(1, initial=0)
+def _verdicts(overlaps: Array, ignored: Array) -> Array:
+    """Return (10, n): 1 for a box on a free object, -1 for one in an ignored object, and else 0.
+
+    Args:
+        overlaps: (n, m) overlaps of boxes, best first, with the objects of their class.
+        ignored: (m,) bool.
+    """
+    verdicts = np.zeros((len(_OVERLAPS), len(overlaps)), np.int8)
+    inside = overlaps[:, ignored].max(1, initial=0)
     verdicts[inside >= _OVERLAPS[:, None]] = -1
-    overlaps = iou(boxes, truth[~ignored][::-1])  # of equal overlaps, the last object is taken
+    overlaps = overlaps[:, ~ignored][:, ::-1]  # of equal overlaps, the last object is taken
     free = np.ones((len(_OVERLAPS), overlaps.shape[1]), bool)
     for i in (overlaps.max(1, initial=0) >= _OVERLAPS[0]).nonzero()[0]:
         open_to = overlaps[i] * free
@@ -37,10 +43,16 @@ def coco_precisions(
     for found, entry in zip(detections, data.entries, strict=True):
         scores, labels = found.scores.numpy(), np.array(found.labels, str)
         order, ignored = np.argsort(-scores, kind="stable"), np.array(entry.ignore, bool)
-        boxes, truth = found.boxes.double().numpy(), entry.boxes.double().numpy()
+        boxes = found.boxes.double()
+        truth = entry.boxes.double()
+        overlaps = box_iou(boxes, truth).numpy()
+        if ignored.any():  # there, what counts is the share of a box that lies inside
+            overlaps = np.where(ignored, box_ioa(boxes, truth).numpy(), overlaps)
         for name in set(found.labels):
-            rows, own = order[labels[order] == name][:_MOST], np.array(entry.names, str) == name
-            parts[name].append((scores[rows], _verdicts(boxes[rows], truth[own], ignored[own])))
+            rows = order[labels[order] == name][:_MOST]
+            in_class = np.array(entry.names, str) == name
+            verdicts = _verdicts(overlaps[rows][:, in_class], ignored[in_class])
+            parts[name].append((scores[rows], verdicts))
     result = {name: 0.0 for name in classes if counts.get(name)}
     for name in result.keys() & parts.keys():
         scores, verdicts = (np.concatenate(v, -1) for v in zip(*parts[name], strict=True))

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 import brgpu
-from brgpu.detection.overlap import box_overlap
+from brgpu.boxes import paired_box_iou
 from tests.app.conftest import MARKUP
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -96,7 +96,7 @@ def test_from_a_picture_to_exported_boxes(page, serve, collection, scenes, tmp_p
     for entry in cups[:6]:
         assert (exported.pop(Path(entry.image).name) - entry.boxes).abs().max() < 1.5
     assert any(
-        box_overlap(boxes[0], truth[name].boxes[truth[name].names.index("cup")]) > 0.5
+        paired_box_iou(boxes[0], truth[name].boxes[truth[name].names.index("cup")]) > 0.5
         for name, boxes in exported.items()
         if "cup" in name
     )

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_iou
 
-from brgpu.detection.overlap import cornered, max_overlap, min_overlap, union_box
+from brgpu.boxes import cxcywh_to_xyxy
+from brgpu.detection.overlap import max_overlap, min_overlap, union_box
 from brgpu.detection.partition import SCHEMES, make_partition, make_space
 from brgpu.detection.training.svm.constraints import descend
 
@@ -76,7 +77,7 @@ def test_shrinkage_loses_no_legal_box(partition, space, path):
 
 
 boxes = st.builds(
-    lambda *v: cornered(torch.tensor([v]).double()),
+    lambda *v: cxcywh_to_xyxy(torch.tensor([v]).double()),
     *[st.floats(0, 400)] * 2,
     *[st.floats(2, 400)] * 2,
 )
@@ -103,9 +104,10 @@ def test_overlaps_are_exact_on_a_grid(device):
         low, box = torch.randint(4, 24, (2, 4)).double()
         high = low + torch.randint(0, 11, (4,))
         overlaps = box_iou(
-            cornered(torch.cartesian_prod(*map(torch.arange, low, high + 1))), cornered(box[None])
+            cxcywh_to_xyxy(torch.cartesian_prod(*map(torch.arange, low, high + 1))),
+            cxcywh_to_xyxy(box[None]),
         )
-        pair = torch.cat([low, high]).to(device), cornered(box).to(device)
+        pair = torch.cat([low, high]).to(device), cxcywh_to_xyxy(box).to(device)
         assert [float(min_overlap(*pair)), float(max_overlap(*pair))] == pytest.approx(
             list(map(float, overlaps.aminmax()))
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from brgpu.boxes import box_iou, nms_mask
 from brgpu.detection.neural.network import Dense
-from brgpu.detection.overlap import box_overlap
 
 FAINTEST = -5.3  #: the logit of one in 200; weaker votes are dropped
 _SAME, _AGREE = 0.55, 0.65  # IoU: votes for one object, and those that are averaged for its box
@@ -35,13 +35,10 @@ def gather_evidence(dense: Dense, size: Tensor, most: int) -> Evidence:
     boxes = _take(dense.boxes.detach(), tokens)
     low = boxes[..., :2].clamp(0 * size, size - 1)
     boxes = torch.cat([low, boxes[..., 2:].clamp(low + 1, size)], 2)
-    overlaps = box_overlap(boxes[:, :, None], boxes[:, None])
+    overlaps = box_iou(boxes, boxes)
     overlaps *= classes[:, :, None] == classes[:, None]
-    # Greedy suppression, as a fixed point: a vote stands if no better one that stands is the same.
-    beats, real = (overlaps > _SAME).triu(1).float(), logits > FAINTEST
-    standing, before = real, ~real
-    while not torch.equal(standing, before):
-        standing, before = real & ((standing[:, None].float() @ beats)[:, 0] == 0), standing
+    real = logits > FAINTEST
+    standing = nms_mask(overlaps > _SAME, real)
     logits, rows = logits.where(standing, -torch.inf).topk(max(1, int(standing.sum(1).max())))
     say = votes.gather(1, which).sigmoid().square() * real + 1e-12
     weights = (_take(overlaps, rows) > _AGREE) * say[:, None]

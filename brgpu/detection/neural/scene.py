@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from brgpu.boxes import xyxy_to_cxcywh
 from brgpu.detection.neural.evidence import Evidence
 from brgpu.detection.neural.network import CELLS, Network
-from brgpu.detection.overlap import centred, union_box
+from brgpu.detection.overlap import union_box
 from brgpu.detection.partition import Partition
 from brgpu.detection.refine import box_offsets, shift_boxes
 from brgpu.detection.tokens import Tokens
@@ -90,7 +91,7 @@ class Scene:
         start = likeliest.where(
             leaf[:, None], union_box(hulls).clamp(0 * size.tile(2), size.tile(2))
         )
-        centre, sides = centred(start).clamp(min=1).chunk(2, 1)
+        centre, sides = xyxy_to_cxcywh(start).clamp(min=1).chunk(2, 1)
         geometry = [
             (sides / (8 * Tokens.step)).log(),
             2 * centre / size - 1,

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brgpu.detection.overlap import centred, union_box
+from brgpu.boxes import xyxy_to_cxcywh
+from brgpu.detection.overlap import union_box
 from brgpu.detection.svm.settings import SvmSettings
 from brgpu.detection.svm.words import STEP
 from brgpu.kernels import box_histograms as op
@@ -46,7 +47,7 @@ class Pyramid:
     def _geometry(self, hulls: Tensor, boxes: Tensor, image: Tensor) -> Tensor:
         if not self.settings.geometry:
             return boxes[:, :0]
-        centre, size = centred(boxes).chunk(2, 1)
+        centre, size = xyxy_to_cxcywh(boxes).chunk(2, 1)
         aspect = (size[:, :1] / size[:, 1:]).log() / 3 + 0.5
         values = [
             centre / image,

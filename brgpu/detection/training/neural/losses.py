@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from brgpu.boxes import paired_box_iou
 from brgpu.detection.neural.network import Dense, centres
 from brgpu.detection.neural.scene import Scene
-from brgpu.detection.overlap import box_overlap
 from brgpu.detection.partition import descend
 from brgpu.detection.search import Limits, search
 from brgpu.detection.tokens import Tokens
@@ -21,7 +21,7 @@ _KEPT = 0.12  # of the sets met on the way to a leaf
 def _box_loss(boxes: Tensor, targets: Tensor) -> Tensor:
     """(n,): 1 - IoU, and the edges' errors in box sizes, which also teach boxes that miss."""
     sides = (targets[:, 2:] - targets[:, :2]).tile(2).clamp(min=Tokens.step)
-    return 1 - box_overlap(boxes, targets) + ((boxes - targets).abs() / sides).log1p().mean(1)
+    return 1 - paired_box_iou(boxes, targets) + ((boxes - targets).abs() / sides).log1p().mean(1)
 
 
 def unsure_tokens(crops: Crops, classes: int) -> Tensor:
@@ -41,7 +41,7 @@ def dense_loss(dense: Dense, crops: Crops, unsure: Tensor) -> Tensor:
         middle = centres(crops.tokens.shape[1:3], boxes.device)
         reach = ((boxes[:, 2:] - boxes[:, :2]) / 2).clamp(min=0.6 * Tokens.step)[:, None]
         away = (middle - (boxes[:, None, :2] + boxes[:, None, 2:]) / 2) / reach  # (n, H W, 2)
-        overlaps = box_overlap(dense.boxes[images], boxes[:, None])
+        overlaps = paired_box_iou(dense.boxes[images], boxes[:, None])
         fitness = dense.logits[images, :, classes].sigmoid().sqrt() * (overlaps + 0.05) ** 4
         fitness *= (-away.square().sum(2)).exp() * (away.abs().amax(2) < 1)
         fitness /= fitness.amax(1, keepdim=True).clamp(min=1e-30)
@@ -93,7 +93,7 @@ def ranking_loss(scene: Scene, crops: Crops, generator: torch.Generator) -> Tens
     """
     votes, partition, device = scene.evidence, scene.partition, crops.boxes.device
     same = votes.classes[:, :, None] == crops.classes[:, None]
-    overlaps = box_overlap(votes.boxes[:, :, None], crops.boxes[:, None]) * same
+    overlaps = paired_box_iou(votes.boxes[:, :, None], crops.boxes[:, None]) * same
     overlaps *= votes.logits.isfinite()[..., None]
     missed = crops.counted & (overlaps.amax(1) < 0.5)
     points, worth = scene.place(crops.boxes), _quality(overlaps.amax(2))
@@ -118,9 +118,9 @@ def ranking_loss(scene: Scene, crops: Crops, generator: torch.Generator) -> Tens
         bounds.scatter_reduce_(1, votes.classes[images], worth[images] * verdict.voted, "amax")
         bounds.scatter_reduce_(1, classes, holds.float(), "amax")
         final = leaf & (verdict.voted.any(1) | holds.any(1))
-        reached = _quality(box_overlap(verdict.boxes[:, None], crops.boxes[images]))
+        reached = _quality(paired_box_iou(verdict.boxes[:, None], crops.boxes[images]))
         reached = torch.zeros_like(bounds).scatter_reduce_(1, classes, reached, "amax")
-        near = box_overlap(verdict.start[:, None], crops.boxes[images]) * crops.counted[images]
+        near = paired_box_iou(verdict.start[:, None], crops.boxes[images]) * crops.counted[images]
         near, nearest = near.max(1)
         moved = final & (near > 0.4)
     ranked = F.binary_cross_entropy_with_logits(

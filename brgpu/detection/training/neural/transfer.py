@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from brgpu.boxes import xyxy_to_cxcywh
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.detector import Detector
 from brgpu.detection.neural.network import centres
-from brgpu.detection.overlap import centred
 from brgpu.detection.tokens import SPREAD, Tokens
 from brgpu.detection.training.data import DetectorDataModule
 from brgpu.features.pretrained import Model
@@ -47,7 +47,7 @@ def _rows(tokens: Tensor) -> Tensor:
 
 def _box_means(tokens: Tensor, boxes: Tensor) -> Tensor:
     """Return the (n, D) mean token of each box, weighted towards its centre."""
-    centre, size = centred(boxes[:, None]).chunk(2, 2)
+    centre, size = xyxy_to_cxcywh(boxes[:, None]).chunk(2, 2)
     away = (centres(tokens.shape[1:], boxes.device) - centre) / size
     return (-12 * away.square().sum(2)).softmax(1) @ _rows(tokens)
 
