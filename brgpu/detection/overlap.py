@@ -1,8 +1,10 @@
-"""Overlaps of box sets with single boxes.
+"""The least and the greatest IoU of a box with any member of a set of boxes.
 
-A box is (..., 4): x0, y0, x1, y1. A set is (..., 8): the lower limits of its members' centre x,
-centre y, width and height, then the upper limits. Leading axes broadcast.
+A box is (..., 4) xyxy. A set is (..., 8): the lower limits of its members' centre x, centre y,
+width and height, then the upper limits. The leading axes of sets and boxes broadcast.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,50 +12,76 @@ from torch import Tensor
 from brgpu.boxes import xyxy_to_cxcywh
 
 
+class _Pairs(NamedTuple):
+    """Sets, each with the box that it is compared with. Each field is (2, ...), x before y.
+
+    With that short axis first, the arithmetic runs over long rows.
+
+    Attributes:
+        low, high: The limits of the members' centres.
+        smallest, largest: The limits of their sizes.
+        centre, size: The box.
+    """
+
+    low: Tensor
+    smallest: Tensor
+    high: Tensor
+    largest: Tensor
+    centre: Tensor
+    size: Tensor
+
+
+def _pair_up(sets: Tensor, boxes: Tensor) -> _Pairs:
+    shape = torch.broadcast_shapes(sets.shape[:-1], boxes.shape[:-1])
+    sets = sets.expand(*shape, -1).movedim(-1, 0).contiguous()
+    boxes = xyxy_to_cxcywh(boxes).expand(*shape, -1).movedim(-1, 0).contiguous()
+    return _Pairs(*sets.chunk(4), *boxes.chunk(2))
+
+
+def _overlaps(distance: Tensor, sizes: Tensor, box_size: Tensor) -> Tensor:
+    """Return the IoU (eq. 2) of a box with members of every pairing of S widths and S heights.
+
+    Args:
+        distance: (2, ...) distance between the members' centre and the box's, along each axis.
+        sizes: (S, 2, ...) widths and heights of the members.
+        box_size: (2, ...).
+
+    Returns:
+        (S * S, ...).
+    """
+    shared = torch.minimum((sizes + box_size) / 2 - distance, torch.minimum(sizes, box_size))
+    shared = shared.clamp_(min=0)
+    intersection = shared[:, None, 0] * shared[None, :, 1]
+    area = sizes[:, None, 0] * sizes[None, :, 1]
+    union = area + box_size[0] * box_size[1] - intersection
+    return (intersection / union.clamp_(min=1e-12)).flatten(0, 1)
+
+
 def union_box(sets: Tensor) -> Tensor:
-    """B(set): the smallest box that covers every member (section 5.3)."""
+    """Return B(set) of section 5.3: the smallest box that covers every member."""
     low, _, high, largest = sets.chunk(4, -1)
     return torch.cat([low - largest / 2, high + largest / 2], -1)
 
 
-def _overlaps(distance: Tensor, sizes: Tensor, true_size: Tensor) -> Tensor:
-    """IoU (eq. 2) for all pairings of S widths and S heights, (S * S, ...).
-
-    Args:
-        distance, true_size: (2, ...), by axis: between the two centres, and the other box's size.
-        sizes: (S, 2, ...).
-    """
-    shared = torch.minimum((sizes + true_size) / 2 - distance, torch.minimum(sizes, true_size))
-    shared = shared.clamp_(min=0)
-    both = shared[:, None, 0] * shared[None, :, 1]
-    area = sizes[:, None, 0] * sizes[None, :, 1]
-    return (both / (area + true_size[0] * true_size[1] - both).clamp_(min=1e-12)).flatten(0, 1)
-
-
-def _by_axis(sets: Tensor, boxes: Tensor) -> tuple[Tensor, ...]:
-    """Six (2, ...) tensors. With the short axis first, the arithmetic runs over long rows."""
-    shape = torch.broadcast_shapes(sets.shape[:-1], boxes.shape[:-1])
-    sets, boxes = (
-        v.expand(*shape, -1).movedim(-1, 0).contiguous() for v in (sets, xyxy_to_cxcywh(boxes))
-    )
-    return *sets.chunk(4), *boxes.chunk(2)
-
-
 def min_overlap(sets: Tensor, boxes: Tensor) -> Tensor:
-    """minOL (eq. 3), exactly: at the farthest centre, with each size at one of its ends."""
-    low, smallest, high, largest, centre, size = _by_axis(sets, boxes)
-    distance = torch.maximum(centre - low, high - centre)
-    return _overlaps(distance, torch.stack([smallest, largest]), size).amin(0)
+    """Return minOL (eq. 3): the least IoU of any member of each set with its box, exactly.
+
+    The worst member has the farthest centre, and each of its sizes is at an end of its interval.
+    """
+    pairs = _pair_up(sets, boxes)
+    distance = torch.maximum(pairs.centre - pairs.low, pairs.high - pairs.centre)
+    return _overlaps(distance, torch.stack([pairs.smallest, pairs.largest]), pairs.size).amin(0)
 
 
 def max_overlap(sets: Tensor, boxes: Tensor) -> Tensor:
-    """maxOL (eq. 6), exactly.
+    """Return maxOL (eq. 6): the greatest IoU of any member of each set with its box, exactly.
 
-    The best centre is the nearest, at a distance d on each axis. Overlap is monotonic in a size
-    between the points where one of the box's edges is met, g - 2d and g + 2d, so the best size is
-    one of those, clamped to the interval, or an end of the interval.
+    The best centre is the nearest, at a distance d along an axis on which the box has size g.
+    A member meets an edge of the box at the sizes g - 2d and g + 2d, and between those points IoU
+    is monotonic. So the best size is one of them, clamped to the interval, or an end of it.
     """
-    low, smallest, high, largest, centre, size = _by_axis(sets, boxes)
-    distance = (centre.clamp(low, high) - centre).abs()
-    sizes = torch.stack([size - 2 * distance, size + 2 * distance, smallest, largest])
-    return _overlaps(distance, sizes.clamp(smallest, largest), size).amax(0)
+    pairs = _pair_up(sets, boxes)
+    distance = (pairs.centre.clamp(pairs.low, pairs.high) - pairs.centre).abs()
+    meeting_an_edge = [pairs.size - 2 * distance, pairs.size + 2 * distance]
+    sizes = torch.stack([*meeting_an_edge, pairs.smallest, pairs.largest])
+    return _overlaps(distance, sizes.clamp(pairs.smallest, pairs.largest), pairs.size).amax(0)

@@ -27,7 +27,7 @@ def collect_detections(
         settings: They say which boxes are suppressed, and what that takes from their scores.
     """
     images = problem.images[leaves.lanes]
-    classes, boxes = problem.name(leaves)
+    classes, boxes = problem.decode(leaves)
     working_size = problem.spaces[leaves.lanes, :2]
     original_size = torch.tensor(sizes, device=boxes.device)[images]
     boxes = (boxes / working_size.tile(2)).clamp(0, 1) * original_size.tile(2)

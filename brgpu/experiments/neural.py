@@ -28,8 +28,8 @@ def votes_alone(detector: Detector, data: Dataset) -> Iterator[Detections]:
     """The dense pass as a detector of its own: no search, and no call of the ranker."""
     assert isinstance(detector.ranking, NeuralRanking)
     for maps, entry in zip(detector.features.cached(data.images), data.entries, strict=True):
-        scene = detector.ranking.scene([maps[0].to(detector.device)])
-        votes, scale = scene.evidence, torch.tensor(entry.size) / scene.spaces[0, :2].cpu()
+        scorer = detector.ranking.scorer([maps[0].to(detector.device)])
+        votes, scale = scorer.evidence, torch.tensor(entry.size) / scorer.spaces[0, :2].cpu()
         real = votes.logits[0].isfinite()
         boxes, logits, labels = (
             v[0, real].cpu() for v in (votes.boxes, votes.logits, votes.classes)

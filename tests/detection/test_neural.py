@@ -10,9 +10,9 @@ import torch
 from torchvision.ops import batched_nms
 
 import brgpu
-from brgpu.detection.neural.evidence import FAINTEST, gather_evidence
-from brgpu.detection.neural.network import Dense, Network
-from brgpu.detection.neural.scene import Scene
+from brgpu.detection.neural.evidence import MIN_LOGIT, gather_evidence
+from brgpu.detection.neural.network import DenseOutput, Network
+from brgpu.detection.neural.scorer import SetScorer
 from brgpu.detection.neural.settings import NeuralSettings
 from brgpu.detection.overlap import max_overlap
 from brgpu.detection.partition import make_space
@@ -44,14 +44,16 @@ def neural(scenes, small):
 def votes(count, classes):
     corners = 150 * torch.rand(2, count, 2)
     boxes = torch.cat([corners, corners + 30 + 20 * torch.rand(2, count, 2)], 2)
-    return Dense(3 * torch.randn(2, count, classes) - 4, boxes, torch.zeros(2, count, 128), None)
+    return DenseOutput(
+        3 * torch.randn(2, count, classes) - 4, boxes, torch.zeros(2, count, 128), None
+    )
 
 
 def test_votes_are_clustered_as_by_greedy_suppression():
     dense = votes(300, 3)
     evidence = gather_evidence(dense, torch.tensor([200.0, 200]), 1000)
     for i in range(2):
-        token, label = (dense.logits[i] > FAINTEST).nonzero().unbind(1)
+        token, label = (dense.logits[i] > MIN_LOGIT).nonzero().unbind(1)
         kept = batched_nms(dense.boxes[i, token], dense.logits[i, token, label], label, 0.55)
         real = evidence.logits[i].isfinite()
         assert torch.equal(evidence.logits[i, real], dense.logits[i, token, label][kept])
@@ -61,11 +63,13 @@ def test_votes_are_clustered_as_by_greedy_suppression():
 def test_cells_are_means_over_pixels():
     pooled, size = torch.randn(2, 5, 7, 48), torch.tensor([98.0, 70])
     spaces = make_space(size.expand(2, 2), torch.tensor([[8, 0.2, 5]] * 2))
-    scene = Scene(Network(8, 1), PARTITION, pooled, gather_evidence(votes(4, 1), size, 4), spaces)
+    scorer = SetScorer(
+        Network(8, 1), PARTITION, pooled, gather_evidence(votes(4, 1), size, 4), spaces
+    )
     pixels = pooled[1].double().repeat_interleave(14, 0).repeat_interleave(14, 1)
     pixels = torch.nn.functional.pad(pixels, (0, 0, 20, 20, 20, 20))
     xs, ys = [-5, 3, 13, 23, 33, 43, 51], [45, 49, 54, 59, 64, 69, 73]  # over two of the edges
-    cells = scene._cells(torch.tensor([1]), torch.tensor([[3.0, 49, 43, 69]])).view(6, 6, 48)
+    cells = scorer._cells(torch.tensor([1]), torch.tensor([[3.0, 49, 43, 69]])).view(6, 6, 48)
     for row, column in np.ndindex(6, 6):
         part = pixels[20 + ys[row] : 20 + ys[row + 1], 20 + xs[column] : 20 + xs[column + 1]]
         torch.testing.assert_close(cells[row, column], part.mean((0, 1)).float(), atol=1e-4, rtol=0)

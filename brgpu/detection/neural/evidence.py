@@ -6,45 +6,63 @@ import torch
 from torch import Tensor
 
 from brgpu.boxes import box_iou, nms_mask
-from brgpu.detection.neural.network import Dense
+from brgpu.detection.neural.network import DenseOutput
 
-FAINTEST = -5.3  #: the logit of one in 200; weaker votes are dropped
-_SAME, _AGREE = 0.55, 0.65  # IoU: votes for one object, and those that are averaged for its box
+MIN_LOGIT = -5.3  # a probability of one in 200; weaker votes are dropped
+_SAME_OBJECT = 0.55  # the IoU above which the weaker of two votes for a class is suppressed
+_AVERAGED = 0.65  # the IoU above which votes are averaged into the box of one that is kept
 
 
 @dataclass
 class Evidence:
-    """K votes in each of B images, best first, padded with logits of minus infinity."""
+    """K votes in each of B images, best first.
 
-    logits: Tensor  #: (B, K)
-    classes: Tensor  #: (B, K)
-    boxes: Tensor  #: (B, K, 4) xyxy, in working pixels
-    hidden: Tensor  #: (B, K, 128): the dense pass's state at the token that voted
+    Attributes:
+        logits: (B, K), padded with minus infinity.
+        classes: (B, K) class numbers.
+        boxes: (B, K, 4) xyxy, in working pixels.
+        hidden: (B, K, 128) features of the dense pass at the token that voted.
+    """
+
+    logits: Tensor
+    classes: Tensor
+    boxes: Tensor
+    hidden: Tensor
 
 
 def _take(values: Tensor, rows: Tensor) -> Tensor:
+    """Pick (B, K) `rows` from (B, N, ...) `values`, in each image."""
     return values[torch.arange(len(rows), device=rows.device)[:, None], rows]
 
 
-def gather_evidence(dense: Dense, size: Tensor, most: int) -> Evidence:
-    """Cluster the `most` strongest votes in each image. All are of one (2,) `size`."""
+def gather_evidence(dense: DenseOutput, size: Tensor, most: int) -> Evidence:
+    """Suppress duplicates among each image's strongest votes, and average their boxes.
+
+    Args:
+        dense: The votes of a batch of images.
+        size: (2,) width and height of every image, in working pixels.
+        most: How many of an image's votes to consider.
+    """
     votes = dense.logits.detach().flatten(1)
-    count = int((votes > FAINTEST).sum(1).max())
-    logits, which = votes.topk(max(1, min(most, count)))
-    tokens, classes = which // dense.logits.shape[2], which % dense.logits.shape[2]
+    count = int((votes > MIN_LOGIT).sum(1).max())
+    logits, strongest = votes.topk(max(1, min(most, count)))
+    tokens = strongest // dense.logits.shape[2]
+    classes = strongest % dense.logits.shape[2]
     boxes = _take(dense.boxes.detach(), tokens)
-    low = boxes[..., :2].clamp(0 * size, size - 1)
+    low = boxes[..., :2].clamp(0 * size, size - 1)  # each box keeps at least a pixel
     boxes = torch.cat([low, boxes[..., 2:].clamp(low + 1, size)], 2)
+
     overlaps = box_iou(boxes, boxes)
     overlaps *= classes[:, :, None] == classes[:, None]
-    real = logits > FAINTEST
-    standing = nms_mask(overlaps > _SAME, real)
-    logits, rows = logits.where(standing, -torch.inf).topk(max(1, int(standing.sum(1).max())))
-    say = votes.gather(1, which).sigmoid().square() * real + 1e-12
-    weights = (_take(overlaps, rows) > _AGREE) * say[:, None]
+    candidates = logits > MIN_LOGIT
+    kept = nms_mask(overlaps > _SAME_OBJECT, candidates)
+    kept_logits, rows = logits.where(kept, -torch.inf).topk(max(1, int(kept.sum(1).max())))
+
+    confidence = logits.sigmoid().square() * candidates + 1e-12  # so that padding has a box too
+    weights = (_take(overlaps, rows) > _AVERAGED) * confidence[:, None]
     return Evidence(
-        logits,
-        classes.gather(1, rows),
-        weights @ boxes / weights.sum(2, keepdim=True),
-        _take(dense.hidden, tokens.gather(1, rows)),
+        logits=kept_logits,
+        classes=classes.gather(1, rows),
+        boxes=weights @ boxes / weights.sum(2, keepdim=True),
+        hidden=_take(dense.hidden, tokens.gather(1, rows)),
     )

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from brgpu.detection.neural.evidence import Evidence, gather_evidence
 from brgpu.detection.neural.network import Network
-from brgpu.detection.neural.scene import Scene
+from brgpu.detection.neural.scorer import SetScorer
 from brgpu.detection.neural.settings import NeuralSettings
 from brgpu.detection.partition import make_space
 from brgpu.detection.ranking import CustomParts, Ranking
@@ -60,7 +60,7 @@ class NeuralRanking(Ranking[NeuralSettings]):
         return make_space(sizes, self.box_limits.expand(len(sizes), 3))
 
     @torch.no_grad()
-    def scene(self, maps: list[Tensor]) -> Scene:
+    def scorer(self, maps: list[Tensor]) -> SetScorer:
         """Run the dense pass on (D, H, W) maps, unpadded, so that none depends on its batch."""
         sizes = Tokens.step * self.box_limits.new_tensor([m.shape[:0:-1] for m in maps])
         rows = max(m.shape[1] for m in maps)
@@ -87,7 +87,7 @@ class NeuralRanking(Ranking[NeuralSettings]):
             )
             for name in passes[0].votes
         }
-        return Scene(
+        return SetScorer(
             self.network,
             self.settings.partition,
             torch.stack([one.pooled for one in passes]),
@@ -96,20 +96,20 @@ class NeuralRanking(Ranking[NeuralSettings]):
         )
 
     def search_problem(self, maps: list[Tensor]) -> SearchProblem:
-        scene = self.scene(maps)
+        scorer = self.scorer(maps)
         slope, shift = self.calibration
 
         def score(lanes: Tensor, sets: Tensor, leaf: Tensor) -> Tensor:
-            verdict = scene.judge(lanes, sets, leaf)
-            share = torch.where(verdict.voted.any(1, keepdim=True), _TRUST, 1.0)
-            return (slope * verdict.prior.lerp(verdict.logits, share) + shift).sigmoid()
+            scored = scorer.score(lanes, sets, leaf)
+            share = torch.where(scored.voted.any(1, keepdim=True), _TRUST, 1.0)
+            return (slope * scored.prior.lerp(scored.logits, share) + shift).sigmoid()
 
         def name(leaves: Leaves) -> tuple[Tensor, Tensor]:
             every = torch.ones_like(leaves.lanes, dtype=torch.bool)
-            return leaves.columns, scene.judge(leaves.lanes, leaves.sets, every).boxes
+            return leaves.columns, scorer.score(leaves.lanes, leaves.sets, every).boxes
 
         return SearchProblem(
-            torch.arange(len(maps), device=slope.device), scene.spaces, score, name
+            torch.arange(len(maps), device=slope.device), scorer.spaces, score, name
         )
 
     def bundle(self) -> Bundle:

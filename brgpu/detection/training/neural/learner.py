@@ -13,7 +13,7 @@ from brgpu.detection.detector import Detector
 from brgpu.detection.neural.evidence import gather_evidence
 from brgpu.detection.neural.network import Network
 from brgpu.detection.neural.ranking import NeuralRanking
-from brgpu.detection.neural.scene import Scene
+from brgpu.detection.neural.scorer import SetScorer
 from brgpu.detection.neural.settings import NeuralSettings
 from brgpu.detection.tokens import Tokens
 from brgpu.detection.training.data import DetectorDataModule
@@ -21,7 +21,7 @@ from brgpu.detection.training.learner import Learner, Ranks
 from brgpu.detection.training.measure import box_limits, neural_needs
 from brgpu.detection.training.neural.calibration import calibrate
 from brgpu.detection.training.neural.crops import Cropper, Crops
-from brgpu.detection.training.neural.losses import dense_loss, ranking_loss, unsure_tokens
+from brgpu.detection.training.neural.losses import dense_loss, ignored_tokens, ranking_loss
 from brgpu.detection.training.neural.transfer import Discriminant, GenericNegatives, load_starter
 from brgpu.kernels.linear import fastest_dtype
 from brgpu.metrics.boxes import rank_detections
@@ -154,17 +154,17 @@ class NeuralLearner(Learner[NeuralSettings]):
         batch, rows, columns, _ = crops.tokens.shape
         _drop_out(crops.tokens, generator)
         dense = self.weights.dense(crops.tokens)
-        unsure = unsure_tokens(crops, self.weights.classes)
-        sure = replace(dense, logits=dense.logits.detach().masked_fill(unsure, -math.inf))
+        ignored = ignored_tokens(crops, self.weights.classes)
+        sure = replace(dense, logits=dense.logits.detach().masked_fill(ignored, -math.inf))
         size = Tokens.step * crops.boxes.new_tensor([columns, rows])
-        scene = Scene(
+        scorer = SetScorer(
             self.weights,
             self.settings.partition,
             dense.pooled,
             gather_evidence(sure, size, _VOTES),
             self._ranking.spaces(size.expand(batch, 2)),
         )
-        loss = dense_loss(dense, crops, unsure) + ranking_loss(scene, crops, generator)
+        loss = dense_loss(dense, crops, ignored) + ranking_loss(scorer, crops, generator)
         if self._negatives is not None:
             loss = loss + self._negatives.loss(self.weights.by_class["affinity"])
         return loss

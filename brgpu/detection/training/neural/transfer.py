@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from brgpu.boxes import xyxy_to_cxcywh
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.detector import Detector
-from brgpu.detection.neural.network import centres
+from brgpu.detection.neural.network import token_centres
 from brgpu.detection.tokens import SPREAD, Tokens
 from brgpu.detection.training.data import DetectorDataModule
 from brgpu.features.pretrained import Model
@@ -48,7 +48,7 @@ def _rows(tokens: Tensor) -> Tensor:
 def _box_means(tokens: Tensor, boxes: Tensor) -> Tensor:
     """Return the (n, D) mean token of each box, weighted towards its centre."""
     centre, size = xyxy_to_cxcywh(boxes[:, None]).chunk(2, 2)
-    away = (centres(tokens.shape[1:], boxes.device) - centre) / size
+    away = (token_centres(tokens.shape[1:], boxes.device) - centre) / size
     return (-12 * away.square().sum(2)).softmax(1) @ _rows(tokens)
 
 
