@@ -34,7 +34,9 @@ _LOSSY = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF")
 # Above this many pixels, a PNG of a compressed photo would cost megabytes and seconds.
 _LARGE = 1_000_000
 _JPEG_END = b"\xff\xd9"
-_HASHED_SIDE = 128  # pixels; at 60, 3% of resized copies of VOC's photos are missed
+# Pixels. At this, a JPEG of 500 is decoded at a quarter of its size. At half this, 3% of the
+# resized copies of VOC's photos are missed.
+_HASHED_SIDE = 120
 
 log = logging.getLogger("brgpu")
 
@@ -83,16 +85,15 @@ def _save(source: ImageLike, stem: Path, suffix: str | None, *, hashed: bool) ->
     if copyable:
         shutil.copyfile(path, target)
     else:
-        source = load_image(source)
+        source = load_image(source).to_pil()  # so that the hash need not decode it again
         if as_jpeg:
-            source.to_pil().save(target, "JPEG", quality=95)
+            source.save(target, "JPEG", quality=95)
         else:
-            source.to_pil().save(target, "PNG", compress_level=1)
+            source.save(target, "PNG", compress_level=1)
     if not hashed:
         return _Saved(target.name, b"")
-    # An image that is loaded already comes back as it is, and is not decoded again.
-    loaded = load_image(source, longest_side(_HASHED_SIDE))
-    return _Saved(target.name, perceptual_hash(loaded.to_pil()))
+    small = load_image(source, longest_side(_HASHED_SIDE)).to_pil()
+    return _Saved(target.name, perceptual_hash(small))
 
 
 def export(

@@ -17,7 +17,7 @@ from brgpu.datasets.annotations import Reading
 from brgpu.datasets.boxes import as_boxes
 from brgpu.datasets.entry import CategoryIds, Entry
 from brgpu.datasets.image_copies import ImageCopies
-from brgpu.datasets.torch_labels import ClassNames, choose_names, is_background, name_of
+from brgpu.datasets.torch_labels import ClassNames, choose_names, is_background, is_ours, name_of
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.load import in_background, is_path, load_image
 from brgpu.progress import progress
@@ -34,7 +34,7 @@ log = logging.getLogger("brgpu")
 class _Sample(NamedTuple):
     """An item of a dataset, behind any `Subset` or `ConcatDataset`."""
 
-    dataset: object
+    dataset: Any
     row: int
     item: object
 
@@ -47,41 +47,56 @@ class _Drawn(NamedTuple):
     source_file: str | None
 
 
+class _Drawer:
+    """Draws the items of a torch dataset, and names their labels.
+
+    Attributes:
+        names: For each of the datasets behind it, by `id`, the name of each label, if known.
+    """
+
+    def __init__(self, classes: ClassNames | None) -> None:
+        self._classes = classes
+        self.names: dict[int, dict[int, str] | None] = {}
+
+    def draw(self, data: TorchData) -> Iterator[_Drawn]:
+        """Yield each item once, in order."""
+        for number, (dataset, row, item) in enumerate(_samples(data)):
+            if id(dataset) not in self.names:
+                self.names[id(dataset)] = choose_names(dataset, self._classes)
+            names = self.names[id(dataset)]
+            where = f"Item {number}"
+            if isinstance(item, Entry):
+                labels = {name: dataset.classes.index(name) + 1 for name in item.names}
+                renaming = {name: str(name_of(labels[name], names, where)) for name in labels}
+                yield _Drawn(number, item.renamed(renaming), None)
+            else:
+                yield _Drawn(number, _entry(item, names, where), _source_file(dataset, row))
+
+
 def read_torch(data: TorchData, classes: ClassNames | None) -> Reading:
     """Draw each item once, and keep its boxes in memory and its pixels on the disk."""
     copies = ImageCopies()
-    names_by_dataset: dict[int, dict[int, str] | None] = {}
-    names_used: set[str] = set()
-
-    def draw() -> Iterator[_Drawn]:
-        for number, (dataset, row, item) in enumerate(_samples(data)):
-            if id(dataset) not in names_by_dataset:
-                names_by_dataset[id(dataset)] = choose_names(dataset, classes)
-            if isinstance(item, Entry):
-                yield _Drawn(number, item, None)
-            else:
-                entry = _entry(item, names_by_dataset[id(dataset)], f"Item {number}")
-                names_used.update(entry.names)
-                yield _Drawn(number, entry, _source_file(dataset, row))
 
     def store(drawn: _Drawn) -> Entry:
-        number, entry, source_file = drawn
-        if is_path(entry.image):
-            return entry
-        return replace(entry, image=copies.keep(entry.image, f"{number:06}", source_file))
+        if is_path(drawn.entry.image):
+            return drawn.entry
+        path = copies.keep(drawn.entry.image, f"{drawn.number:06}", drawn.source_file)
+        return replace(drawn.entry, image=path)
 
+    drawer = _Drawer(classes)
     entries = []
-    for result in progress(in_background(store, draw()), "Reading the dataset", None):
+    for result in progress(in_background(store, drawer.draw(data)), "Reading the dataset"):
         if isinstance(result, ImageError):
             raise result
         entries.append(result)
-    ids = _category_ids(names_by_dataset.values(), entries)
-    if names_used and ids and _is_plain_list(classes) and list(ids)[-1] not in names_used:
-        log.warning("Label 1 is read as '%s', since 0 is the background.", next(iter(ids)))
+    ids = _category_ids(drawer.names.values(), entries)
     if not ids:
         return Reading(entries)
-    others = sorted({name for entry in entries for name in entry.names} - ids.keys())
-    return Reading(entries, [*ids, *others], ids)
+    used = {name for entry in entries for name in entry.names}
+    # Labels that start at 0 would show as a 0 or, where none is drawn, as an unused last class.
+    if used and _is_plain_list(classes) and list(ids)[-1] not in used:
+        log.warning("Label 1 is read as '%s', since 0 is the background.", next(iter(ids)))
+    return Reading(entries, [*ids, *sorted(used - ids.keys())], ids)
 
 
 def _is_plain_list(classes: ClassNames | None) -> bool:
@@ -142,7 +157,7 @@ def _sample(dataset: Any, row: int) -> _Sample:
         row %= len(dataset)
         part = bisect_right(dataset.cumulative_sizes, row)
         return _sample(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
-    if getattr(get_item, "__module__", None) == "brgpu.datasets.dataset":  # it needs no copies
+    if is_ours(dataset):  # its files need no copies
         return _Sample(dataset, row, dataset.entries[row])
     return _Sample(dataset, row, dataset[row])
 
@@ -209,8 +224,8 @@ def _as_drawn(image: Any, where: str) -> Any:
         return bare
     if not isinstance(image, Tensor) or not image.is_floating_point() or not image.numel():
         return image
-    lowest, highest = float(image.min()), float(image.max())
-    if lowest < -_OVERSHOOT * max(highest, 1):
+    highest = float(image.max())
+    if image.min() < -_OVERSHOOT * max(highest, 1):
         raise BrgpuError(
             f"{where}: the image has negative values. Leave Normalize out of the transforms; "
             "a detector takes pixels from 0 to 1, or bytes."

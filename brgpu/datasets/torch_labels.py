@@ -17,6 +17,12 @@ def is_background(name: str) -> bool:
     return name.lower().strip("_ ") in _BACKGROUND
 
 
+def is_ours(dataset: object) -> bool:
+    """Tell whether its items are a `brgpu.Dataset`'s, whose module cannot be imported from here."""
+    get_item = getattr(type(dataset), "__getitem__", None)
+    return getattr(get_item, "__module__", None) == "brgpu.datasets.dataset"
+
+
 def names_by_label(classes: ClassNames) -> dict[int, str]:
     """Return the name of each label. A list starts at 1, unless it starts with the background.
 
@@ -46,6 +52,8 @@ def declared_names(dataset: object) -> dict[int, str] | None:
 
         return names_by_label(FCN_ResNet50_Weights.COCO_WITH_VOC_LABELS_V1.meta["categories"])
     classes = getattr(dataset, "classes", None)
+    if is_ours(dataset):  # even a first class called "background" has label 1
+        return dict(enumerate(classes or (), 1))
     if isinstance(classes, list | tuple) and classes and all(isinstance(c, str) for c in classes):
         return names_by_label(classes)
     return None

@@ -193,3 +193,9 @@ def test_what_resizing_overshoots_is_clipped_and_not_stretched(white):
     image = torch.tensor([-0.1, 0.0, 0.2, 1.0, 1.1]).expand(3, 5, 5) * white
     pixels, _ = Dataset.from_torch([(image, {"boxes": [], "labels": []})])[0]
     assert (pixels[0, 0] * 255).round().tolist() == [0, 0, 51, 255, 255]
+
+
+def test_our_own_labels_take_new_names_and_always_start_at_1(data):
+    assert Dataset.from_torch(data, ["Katze", "Hund"]).labels == [["Hund", "Katze"], [], ["Katze"]]
+    odd = Dataset([picture()], [[BOX, BOX]], [["background", "cat"]])
+    assert Dataset.from_torch(torch_data.Subset(odd, [0])) == odd
