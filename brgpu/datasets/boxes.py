@@ -18,6 +18,8 @@ Frame = Literal["upright", "stored"]
 BoxesLike = Tensor | ArrayLike
 #: A coordinate that is a share of the image may overhang it this far. A larger one is in pixels.
 MAX_SHARE = 1.5
+# The EXIF orientations that mirror x, and those that mirror y, once the axes are in place.
+_MIRRORING_ORIENTATIONS = ((2, 3, 6, 7), (3, 4, 7, 8))
 
 log = logging.getLogger("brgpu")
 
@@ -72,18 +74,25 @@ def enclose_rotated(box: Sequence[float], degrees: float) -> list[float]:
         return list(box)
     x0, y0, x1, y1 = box
     angle = math.radians(degrees % 180)
-    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    cos = abs(math.cos(angle))
+    sin = abs(math.sin(angle))
     width = (x1 - x0) * cos + (y1 - y0) * sin
     height = (x1 - x0) * sin + (y1 - y0) * cos
     return around_centre((x0 + x1) / 2, (y0 + y1) / 2, width, height)
 
 
 class Header(NamedTuple):
-    """What an image file's header says about the frames that its boxes may be in."""
+    """What an image file's header says about the frames that its boxes may be in.
+
+    Attributes:
+        path: The file.
+        size: The upright width and height in pixels.
+        orientation: EXIF's, from 1 (upright as stored) to 8. Those from 5 swap the two axes.
+    """
 
     path: str
-    size: Size  #: upright width and height
-    orientation: int  #: EXIF's, from 1 to 8
+    size: Size
+    orientation: int
 
     @classmethod
     def read(cls, path: str) -> "Header":
@@ -126,7 +135,7 @@ class Header(NamedTuple):
         if frame == "stored":
             if self.orientation > 4:
                 boxes = boxes[:, [1, 0, 3, 2]]
-            for axis, mirroring in enumerate([(2, 3, 6, 7), (3, 4, 7, 8)]):
+            for axis, mirroring in enumerate(_MIRRORING_ORIENTATIONS):
                 if self.orientation in mirroring:
                     boxes[:, [axis, axis + 2]] = self.size[axis] - boxes[:, [axis + 2, axis]]
         return torch.from_numpy(boxes).float()

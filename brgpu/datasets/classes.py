@@ -1,9 +1,10 @@
-"""Telling when two spellings name one class."""
+"""Class names: their order, and telling when two spellings name one class."""
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import SupportsInt
 
 from brgpu.errors import BrgpuError
 
@@ -80,12 +81,39 @@ def match_names(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     >>> match_names(["Cafe", "a", "A"], ["café", "a"])
     {'a': 'a', 'Cafe': 'café'}
     """
-    names, known = dict.fromkeys(names), dict.fromkeys(known)
+    unpaired = list(dict.fromkeys(names))
+    free = list(dict.fromkeys(known))
     pairs: dict[str, str] = {}
     for key in (str, tidy, _without_case, _without_accents):
+        partners = _grouped(free, key)
+        for spelling, group in _grouped(unpaired, key).items():
+            if len(group) == len(partners[spelling]) == 1:
+                pairs[group[0]] = partners[spelling][0]
         taken = set(pairs.values())
-        free = _grouped((name for name in known if name not in taken), key)
-        for spelling, group in _grouped((n for n in names if n not in pairs), key).items():
-            if len(group) == len(free[spelling]) == 1:
-                pairs[group[0]] = free[spelling][0]
+        unpaired = [name for name in unpaired if name not in pairs]
+        free = [name for name in free if name not in taken]
     return pairs
+
+
+def sorted_classes(names: Iterable[str]) -> list[str]:
+    """Return each name once, sorted: as numbers, if they all are."""
+    unique = set(names)
+    return sorted(unique, key=int if all(map(str.isdecimal, unique)) else None)
+
+
+def known_name(name: str, classes: Sequence[str], where: str | None = None) -> str:
+    """Return the one of `classes` that `name` spells, or raise an error that starts at `where`."""
+    if name in classes:
+        return name
+    if matched := match_names([str(name)], classes):
+        return matched[str(name)]
+    opening = f"{where}: unknown" if where else "Unknown"
+    raise BrgpuError(f"{opening} class '{name}'; the dataset has {', '.join(classes)}.")
+
+
+def label_name(label: str | SupportsInt, classes: Sequence[str] | None, where: str) -> str:
+    """Return the class that a name, or a place in `classes` from 0, stands for."""
+    if not isinstance(label, str):
+        number = int(label)
+        label = classes[number] if classes and 0 <= number < len(classes) else str(number)
+    return class_name(label, where) if classes is None else str(known_name(label, classes, where))

@@ -21,7 +21,7 @@ Record = dict[str, Any]
 Id = int | str
 #: What CVAT calls the split of a dataset that is one whole.
 WHOLE = "default"
-_KEPT = {"id", "image_id", "category_id", "bbox", "iscrowd"}
+_KEYS_READ = {"id", "image_id", "category_id", "bbox", "iscrowd"}
 _IMAGE_ID = re.compile(rb'"image_id"\s*:\s*([^,}\s]+)')
 _PEEK = 2**20  # bytes
 
@@ -47,12 +47,13 @@ class _ImageFile(NamedTuple):
 
 
 def _looks_like_coco(path: Path) -> bool:
+    """Tell by the keys at its start. In a large file, "annotations" may come too late for that."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         start = file.read(_PEEK)
     keys = rb'"(annotations|file_name|categories)"' if len(start) == _PEEK else rb'"annotations"'
-    start = start.replace(b"\0", b"")
+    start = start.replace(b"\0", b"")  # as UTF-16 has them
     return not start.lstrip().startswith(b"[") and re.search(keys, start) is not None
 
 
@@ -118,7 +119,8 @@ class CocoFiles(Annotations):
         entries: list[Entry] = []
         ids: CategoryIds = {}
         for name in names:
-            if not have_same_bytes(files := self.files[name]):
+            files = self.files[name]
+            if not have_same_bytes(files):
                 raise BrgpuError(f"{files[0]} and {files[-1]} differ; give the one that you mean.")
             part = _read_file(files[0], frame)
             earlier = {entry.image for entry in entries}  # as with trainval beside train
@@ -128,10 +130,10 @@ class CocoFiles(Annotations):
 
 
 def _load(path: Path) -> object:
-    def slim(record: Record) -> Record:  # outlines are most of a large file
+    def without_outline(record: Record) -> Record:  # outlines are most of a large file
         if "bbox" not in record or "image_id" not in record:
             return record
-        kept = {key: record[key] for key in _KEPT & record.keys()}
+        kept = {key: record[key] for key in _KEYS_READ & record.keys()}
         if isinstance(attributes := record.get("attributes"), dict):  # CVAT's
             kept["rotation"] = attributes.get("rotation")
         if record.get("segmentation"):
@@ -139,7 +141,7 @@ def _load(path: Path) -> object:
         return kept
 
     try:
-        document = json.loads(path.read_bytes(), object_hook=slim)
+        document = json.loads(path.read_bytes(), object_hook=without_outline)
     except RecursionError:
         raise too_deep(path) from None
     except ValueError as error:
@@ -166,9 +168,9 @@ def _id(record: Record, key: str, where: str) -> Id:
         return int(value)
     if not isinstance(value, int | str):
         raise BrgpuError(f"{where}: it has no usable {key}.")
-    return (
-        int(value) if isinstance(value, str) and re.fullmatch(r"0|[1-9]\d{0,99}", value) else value
-    )
+    if isinstance(value, str) and re.fullmatch(r"0|[1-9]\d{0,99}", value):
+        return int(value)
+    return value
 
 
 def _numbers(values: object, count: int, what: str, where: str) -> list[float]:

@@ -26,7 +26,7 @@ def _named_for(split: str | None, parents: Iterable[Path]) -> list[Path]:
             names = [entry.name for entry in os.scandir(parent) if entry.is_dir()]
         except OSError:
             continue
-        folders += [parent / name for name, own in split_names(names).items() if own == split]
+        folders += [parent / name for name, meant in split_names(names).items() if meant == split]
     return sorted(folders)
 
 
@@ -70,7 +70,7 @@ class ImageFinder:
             ends = ["/".join(parts[first:]) for first in range(len(parts))]
         else:  # train/boxes.json may name train/0.jpg
             ends = list(dict.fromkeys([name, name.removeprefix(f"{self._folder_name}/")]))
-        for as_written in (True, False):  # the first is quick
+        for as_written in (True, False):  # a search in other spellings is slow, so it comes last
             for end in ends:
                 for rank, folders in enumerate(self._ranks):
                     if files := _files_named(end, folders, as_written):

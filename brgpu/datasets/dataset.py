@@ -5,15 +5,22 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import Any, Literal, SupportsIndex, SupportsInt, cast, overload
+from typing import Literal, SupportsIndex, SupportsInt, overload
 
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from brgpu.datasets.annotations import Annotations
+from brgpu.datasets.annotations import Annotations, Reading
 from brgpu.datasets.boxes import BoxesLike, Frame, as_boxes
-from brgpu.datasets.classes import class_name, match_names, merge_spellings
+from brgpu.datasets.classes import (
+    known_name,
+    label_name,
+    match_names,
+    merge_spellings,
+    sorted_classes,
+)
+from brgpu.datasets.detected import DetectionsLike, DetectorLike, entry_of
 from brgpu.datasets.entry import CategoryIds, Entry, check_boxes, require_pixels, same_picture
 from brgpu.datasets.export import export
 from brgpu.datasets.formats import find_annotations
@@ -44,7 +51,8 @@ class Dataset(torch_data.Dataset[Sample]):
         boxes: For each image, (n, 4) x0, y0, x1, y1 in upright original pixels, from 0, or
             torchvision's `BoundingBoxes` in any format. Boxes are clipped to the image, and
             dropped if that leaves no area.
-        labels: For each image, n class names, or numbers into `classes`.
+        labels: For each image, n class names, or places in `classes`, from 0. For torchvision's
+            labels, which start at 1, use `from_torch`.
         classes: The classes in order. By default they are the labels, sorted, and labels that
             differ only in case are one class.
         ignore: For each image, n flags: such a box is neither a hit nor a miss.
@@ -55,6 +63,17 @@ class Dataset(torch_data.Dataset[Sample]):
         category_ids: COCO's id of each class, which an export keeps.
         unlabelled: The images that have no label file, and so may hold any object. They are not
             among the entries.
+
+    >>> import torch
+    >>> images = torch.zeros(2, 3, 48, 64)
+    >>> data = Dataset(images, [[[8, 4, 40, 30]], []], [["cat"], []])
+    >>> data
+    Dataset(2 images, boxes: {'cat': 1})
+    >>> image, target = data[0]
+    >>> target["boxes"].tolist(), target["labels"].tolist()
+    ([[8.0, 4.0, 40.0, 30.0]], [1])
+    >>> data[[False, True]].labels
+    [[]]
     """
 
     def __init__(
@@ -75,24 +94,26 @@ class Dataset(torch_data.Dataset[Sample]):
         entries = []
         for i, image in enumerate(images):
             where = os.fspath(image) if is_path(image) else f"image {i}"
-            names = [_label_name(label, classes, where) for label in as_list(labels[i])]
+            names = [label_name(label, classes, where) for label in as_list(labels[i])]
             flags = [False] * len(names) if ignore is None else [bool(flag) for flag in ignore[i]]
             size = image_size(image)
             corners = torch.from_numpy(as_boxes(boxes[i], where, size))
             source = where if is_still_file(image) else image
             entries.append(Entry(source, size, corners, names, flags, where=where))
-        self._fill(entries, classes, {})
+        self._set_up(entries, classes, {})
         require_pixels(self.entries)
 
-    def _fill(
+    def _set_up(
         self, entries: Iterable[Entry], classes: Sequence[str] | None, category_ids: CategoryIds
     ) -> None:
-        mended: Counter[str] = Counter()
+        """Check the entries and set every attribute. All constructors come here."""
+        repairs: Counter[str] = Counter()
         entries = list(entries)
-        self.entries = [check_boxes(entry, mended) for entry in entries]
-        if mended:
-            log.warning("Boxes %s.", "; ".join(f"{what}: {n}" for what, n in mended.items()))
-        self.classes = list(_in_order(entries) if classes is None else classes)
+        self.entries = [check_boxes(entry, repairs) for entry in entries]
+        if repairs:
+            log.warning("Boxes %s.", "; ".join(f"{what}: {n}" for what, n in repairs.items()))
+        used = (name for entry in entries for name in entry.names)
+        self.classes = sorted_classes(used) if classes is None else list(classes)
         self.category_ids = category_ids
         self.unlabelled: list[ImageLike] = []
         self._evaluates_unlabelled = True
@@ -100,21 +121,24 @@ class Dataset(torch_data.Dataset[Sample]):
             self._merge_spellings()
 
     def _merge_spellings(self) -> None:
+        """Make one class of those whose names differ only in case."""
         counts = Counter(dict.fromkeys(self.classes, 0))
         counts.update(name for entry in self.entries for name in entry.names)
-        if merged := merge_spellings(counts):
-            if used := [f"'{name}' as '{same}'" for name, same in merged.items() if counts[name]]:
-                log.warning("Reading the class %s.", ", ".join(used))
-            self._rename(merged)
+        merged = merge_spellings(counts)
+        changes = [f"'{name}' as '{usual}'" for name, usual in merged.items() if counts[name]]
+        if changes:
+            log.warning("Reading the class %s.", ", ".join(changes))
+        self._rename(merged)
 
     def _rename(self, names: Mapping[str, str]) -> None:
+        """Rename classes. Where two become one, the id of the one that keeps its name stays."""
         self.entries = [entry.renamed(names) for entry in self.entries]
         self.classes = list(dict.fromkeys(names.get(name, name) for name in self.classes))
         ids = self.category_ids
         self.category_ids = {names.get(name, name): key for name, key in ids.items()}
         self.category_ids |= {name: key for name, key in ids.items() if name not in names}
 
-    def _with(self, entries: Iterable[Entry]) -> "Dataset":
+    def _with_entries(self, entries: Iterable[Entry]) -> "Dataset":
         """Return a dataset like this one, of other entries that have been checked."""
         data = copy(self)
         data.entries = [copy(entry) for entry in entries]
@@ -129,9 +153,18 @@ class Dataset(torch_data.Dataset[Sample]):
         classes: Sequence[str] | None = None,
         category_ids: CategoryIds | None = None,
     ) -> "Dataset":
-        """Make a dataset of checked copies of `entries`, with `classes` as in the constructor."""
+        """Make a dataset from the records that another holds in `entries`.
+
+        Args:
+            entries: One for each image. They are copied, and their boxes checked and clipped.
+            classes: The classes in order; by default the entries' names, sorted.
+            category_ids: COCO's id of each class, for an export to keep.
+
+        Returns:
+            The dataset, in the order of `entries`.
+        """
         data = cls.__new__(cls)
-        data._fill(entries, classes, category_ids or {})
+        data._set_up(entries, classes, category_ids or {})
         return data
 
     @classmethod
@@ -140,7 +173,7 @@ class Dataset(torch_data.Dataset[Sample]):
         path: PathLike,
         split: str | None = None,
         *,
-        frame: str | None = None,
+        frame: Frame | None = None,
         unlabelled: Unlabelled | None = None,
     ) -> "Dataset":
         """Read a dataset in the VOC, COCO or YOLO format.
@@ -152,8 +185,14 @@ class Dataset(torch_data.Dataset[Sample]):
                 pixels. By default the declared size tells, and failing that they are upright.
             unlabelled: Whether images without a label file are "background", or to "skip" them.
                 By default they are kept apart, in the attribute of this name.
+
+        Returns:
+            The dataset. Only the images' headers have been read.
+
+        Raises:
+            BrgpuError: An annotation is faulty. The message names its file and entry.
         """
-        return cls._read(find_annotations(path), split, frame)._settled(unlabelled)
+        return cls._read(find_annotations(path), split, frame)._without_unlabelled(unlabelled)
 
     @classmethod
     def from_torch(cls, dataset: TorchData, classes: ClassNames | None = None) -> "Dataset":
@@ -183,32 +222,34 @@ class Dataset(torch_data.Dataset[Sample]):
         [['dog']]
         """
         if isinstance(dataset, Dataset) and classes is None:
-            return dataset._with(dataset.entries)
-        reading = read_torch(dataset, classes)
+            return dataset._with_entries(dataset.entries)
+        return cls._from_reading(read_torch(dataset, classes), "The dataset", in_pixels=True)
+
+    @classmethod
+    def _from_reading(cls, reading: Reading, title: str, *, in_pixels: bool) -> "Dataset":
         if not reading.entries:
-            raise BrgpuError("The dataset has no images.")
+            raise BrgpuError(f"{title} has no images.")
         data = cls.from_entries(reading.entries, reading.classes, reading.category_ids)
-        require_pixels(data.entries)
+        if in_pixels:
+            require_pixels(data.entries)
+        data.unlabelled = list(reading.unlabelled)
+        data._evaluates_unlabelled = not reading.unlisted
         return data
 
     @classmethod
-    def _read(cls, annotations: Annotations, split: str | None, frame: str | None) -> "Dataset":
+    def _read(cls, annotations: Annotations, split: str | None, frame: Frame | None) -> "Dataset":
         if frame not in (None, "upright", "stored"):
             raise BrgpuError(f"Unknown frame '{frame}'; choose upright or stored.")
-        reading = annotations.read(split, cast(Frame | None, frame))
-        if not reading.entries:
-            raise BrgpuError(f"The dataset {annotations.path} has no images.")
-        data = cls.from_entries(reading.entries, reading.classes, reading.category_ids)
-        if annotations.in_pixels:
-            require_pixels(data.entries)
+        reading = annotations.read(split, frame)
+        title = f"The dataset {annotations.path}"
+        data = cls._from_reading(reading, title, in_pixels=annotations.in_pixels)
         data._merge_spellings()
-        data.unlabelled = list(reading.unlabelled)
-        data._evaluates_unlabelled = not reading.unlisted
-        if bare := reading.unlabelled:
-            log.warning("Images without a label file: %d, such as %s.", len(bare), bare[0])
+        if data.unlabelled:
+            count = len(data.unlabelled)
+            log.warning("Images without a label file: %d, such as %s.", count, data.unlabelled[0])
         return data
 
-    def _settled(self, unlabelled: Unlabelled | None) -> "Dataset":
+    def _without_unlabelled(self, unlabelled: Unlabelled | None) -> "Dataset":
         """Return the dataset with its unlabelled images taken as background, or dropped."""
         if unlabelled not in (None, "background", "skip"):
             raise BrgpuError(f"unlabelled is 'background' or 'skip', not '{unlabelled}'.")
@@ -225,22 +266,28 @@ class Dataset(torch_data.Dataset[Sample]):
         split: str | None,
         *,
         training: bool,
-        frame: str | None = None,
+        frame: Frame | None = None,
         unlabelled: Unlabelled | None = None,
     ) -> "Dataset":
         """Return a dataset to train or to evaluate on.
 
         Args:
             data: A dataset, a path for `open`, or a torch dataset or loader for `from_torch`.
-            split: By default the usual one for the purpose.
+            split: The part of a path's dataset; by default the usual one for the purpose, such as
+                "train" or "val".
             training: Whether it is for training. For evaluation, images without a label file are
                 background while they are under a fifth of all; beyond that, `unlabelled` must say.
             frame, unlabelled: As for `open`.
+
+        Returns:
+            The dataset. A `Dataset` that needs no change is returned itself.
         """
         if isinstance(data, str | os.PathLike):
             annotations = find_annotations(data)
-            if split is None and (split := annotations.usual_split(training)):
-                log.warning("Using the split '%s'.", split)
+            if split is None:
+                split = annotations.usual_split(training)
+                if split:
+                    log.warning("Using the split '%s'.", split)
             data = cls._read(annotations, split, frame)
         elif split is not None:
             raise BrgpuError("A split can be chosen only from a path, not from a Dataset.")
@@ -248,9 +295,10 @@ class Dataset(torch_data.Dataset[Sample]):
             data = cls.from_torch(data)
         if unlabelled is None and not training and data.unlabelled:
             unlabelled = data._unlabelled_in_evaluation()
-        return data._settled(unlabelled)
+        return data._without_unlabelled(unlabelled)
 
     def _unlabelled_in_evaluation(self) -> Unlabelled:
+        """Return what images without a label file mean where nobody has said, or else raise."""
         if not self._evaluates_unlabelled:
             return "skip"
         total = len(self) + len(self.unlabelled)
@@ -264,7 +312,11 @@ class Dataset(torch_data.Dataset[Sample]):
 
     @classmethod
     def from_detections(
-        cls, detections: Iterable[Any], detector: Any = None, *, empty: bool = False
+        cls,
+        detections: Iterable[DetectionsLike],
+        detector: DetectorLike | None = None,
+        *,
+        empty: bool = False,
     ) -> "Dataset":
         """Make a dataset of what `detect` found, to export or to train on.
 
@@ -273,12 +325,11 @@ class Dataset(torch_data.Dataset[Sample]):
             detector: Gives the classes and their ids; without it, they are those that were found.
             empty: Whether to keep the pictures in which nothing was found, as background. By
                 default they are left out, since the detector may have missed an object.
+
+        Returns:
+            The dataset, in the order of `detections`. It keeps the scores for an export.
         """
-        entries = [
-            Entry(f.image, f.size, f.boxes, f.labels, [False] * len(f), scores=f.scores.tolist())
-            for f in detections
-            if empty or len(f)
-        ]
+        entries = [entry_of(found) for found in detections if empty or found.labels]
         if detector is None:
             return cls.from_entries(entries)
         return cls.from_entries(entries, detector.classes, detector.origin.get("category_ids"))
@@ -301,9 +352,10 @@ class Dataset(torch_data.Dataset[Sample]):
             val: The share of images for a validation split; by default 0.2 for YOLO, whose
                 trainers need one, and else 0. Near-duplicates and a video's frames stay together.
         """
-        known = [self.category_ids.get(name) for name in self.classes]
-        distinct = None not in known and len(set(known)) == len(known)
-        ids = {n: self.category_ids[n] if distinct else i for i, n in enumerate(self.classes, 1)}
+        ids = self.category_ids
+        if len({ids[name] for name in self.classes if name in ids}) < len(self.classes):
+            ids = {name: number for number, name in enumerate(self.classes, 1)}
+        ids = {name: ids[name] for name in self.classes}
         export(self.entries, ids, folder, format, force=force, val=val)
 
     def __len__(self) -> int:
@@ -376,54 +428,57 @@ class Dataset(torch_data.Dataset[Sample]):
         return [entry.names for entry in self.entries]
 
     def counts(self) -> dict[str, int]:
-        """Return the number of boxes of each class, less those to be ignored."""
+        """Count the boxes of each class.
+
+        Returns:
+            A count for each of `classes`, in their order. Boxes to be ignored are not counted.
+        """
         counted = Counter(name for entry in self.entries for name in entry.counted_names())
         return {name: counted[name] for name in self.classes}
 
     def subset(self, rows: Iterable[int]) -> "Dataset":
-        """Return the images with these numbers, with the same classes.
+        """Choose some of the images, as `data[rows]` does.
 
-        The unlabelled images stay for training, but evaluation is on the chosen images alone.
+        Args:
+            rows: Their numbers, in the order wanted, or a boolean mask.
+
+        Returns:
+            A dataset with the same classes. The unlabelled images stay for training, but
+            evaluation is on the chosen images alone.
         """
-        data = self._with(self.entries[row] for row in select_rows(list(rows), len(self)))
+        data = self._with_entries(self.entries[row] for row in select_rows(list(rows), len(self)))
         data._evaluates_unlabelled = False
         return data
 
     def only(self, classes: Sequence[str]) -> "Dataset":
-        """Return every image, with the boxes of these classes alone, in any case or accents."""
-        wanted = list(dict.fromkeys(_known_name(name, self.classes) for name in as_list(classes)))
-        data = self._with(e.keep([name in wanted for name in e.names]) for e in self.entries)
+        """Choose some of the classes.
+
+        Args:
+            classes: Their names, in any case and with or without accents. An unknown one is an
+                error.
+
+        Returns:
+            A dataset of every image, with these classes in this order, and only their boxes.
+        """
+        wanted = list(dict.fromkeys(known_name(name, self.classes) for name in as_list(classes)))
+        entries = (entry.keep([name in wanted for name in entry.names]) for entry in self.entries)
+        data = self._with_entries(entries)
         data.classes = wanted
         return data
 
     def spelt_as(self, classes: Sequence[str]) -> "Dataset":
-        """Return the dataset with the spelling of `classes`, such as a detector's, for its own."""
+        """Spell the classes as another list does, such as a detector's.
+
+        Args:
+            classes: Names that may differ from the dataset's in spaces, case or accents.
+
+        Returns:
+            The dataset with those names. A class that fits none of them, or several, is unchanged.
+        """
         pairs = match_names(self.classes, classes)
-        if not (changed := {name: other for name, other in pairs.items() if name != other}):
+        changed = {name: spelling for name, spelling in pairs.items() if name != spelling}
+        if not changed:
             return self
-        data = self._with(self.entries)
+        data = self._with_entries(self.entries)
         data._rename(changed)
         return data
-
-
-def _in_order(entries: list[Entry]) -> list[str]:
-    """Return the classes that the entries name, sorted: as numbers, if they all are."""
-    used = {name for entry in entries for name in entry.names}
-    return sorted(used, key=int if all(map(str.isdecimal, used)) else None)
-
-
-def _known_name(name: str, classes: Sequence[str], where: str | None = None) -> str:
-    """Return the one of `classes` that `name` spells."""
-    if name in classes:
-        return name
-    if matched := match_names([str(name)], classes):
-        return matched[str(name)]
-    opening = f"{where}: unknown" if where else "Unknown"
-    raise BrgpuError(f"{opening} class '{name}'; the dataset has {', '.join(classes)}.")
-
-
-def _label_name(label: str | SupportsInt, classes: Sequence[str] | None, where: str) -> str:
-    if not isinstance(label, str):
-        number = int(label)
-        label = classes[number] if classes and 0 <= number < len(classes) else str(number)
-    return class_name(label, where) if classes is None else str(_known_name(label, classes, where))

@@ -28,7 +28,7 @@ class Entry:
         boxes: (n, 4) float32 xyxy, in upright pixels, from 0.
         names: Each box's class.
         ignore: Whether a box is neither a hit nor a miss, as VOC's "difficult" ones are.
-        truncated: VOC's flag of that name.
+        truncated: Whether an object reaches beyond its box, as VOC records it.
         where: The annotation's origin, for messages.
         crowd: Whether a box is ignored with whatever lies inside it, as COCO's crowds are.
         id: COCO's id of the image.
@@ -89,8 +89,8 @@ def same_picture(first: ImageLike, second: ImageLike) -> bool:
     return first is second or torch.equal(load_image(first).pixels, load_image(second).pixels)
 
 
-def check_boxes(entry: Entry, mended: Counter[str]) -> Entry:
-    """Refuse impossible boxes, clip the others and drop empty ones, counting in `mended`."""
+def check_boxes(entry: Entry, repairs: Counter[str]) -> Entry:
+    """Refuse impossible boxes, clip the others and drop empty ones, counting in `repairs`."""
     boxes = as_boxes(entry.boxes, entry.where, entry.size)
     if not len(boxes) == len(entry.names) == len(entry.ignore):
         raise BrgpuError(f"{entry.where}: {len(boxes)} boxes, but {len(entry.names)} labels.")
@@ -101,13 +101,13 @@ def check_boxes(entry: Entry, mended: Counter[str]) -> Entry:
             f"{entry.where}: box {i + 1} ({entry.names[i]}) is inverted or not a number."
         )
     clipped = boxes.clip(0, np.array(entry.size * 2, np.float32))
-    solid = np.asarray((clipped[:, 2:] > clipped[:, :2]).all(1))
-    mended += Counter(
-        {
-            "clipped to the image": int(((abs(clipped - boxes) > 0.01).any(1) & solid).sum()),
-            "dropped for having no area": int((~solid).sum()),
-        }
-    )
+    has_area = np.asarray((clipped[:, 2:] > clipped[:, :2]).all(1))
+    was_clipped = (abs(clipped - boxes) > 0.01).any(1)
+    counts = {
+        "clipped to the image": int((was_clipped & has_area).sum()),
+        "dropped for having no area": int((~has_area).sum()),
+    }
+    repairs += Counter(counts)
     unflagged = [False] * len(boxes)
     entry = replace(
         entry,
@@ -115,7 +115,7 @@ def check_boxes(entry: Entry, mended: Counter[str]) -> Entry:
         truncated=entry.truncated or unflagged,
         crowd=entry.crowd or unflagged,
     )
-    return entry.keep(list(map(bool, solid)))
+    return entry.keep(list(map(bool, has_area)))
 
 
 def require_pixels(entries: Sequence[Entry]) -> None:

@@ -43,15 +43,15 @@ log = logging.getLogger("brgpu")
 
 class _Saved(NamedTuple):
     file: str
-    hash: bytes
+    hash: bytes  #: its perceptual hash, or nothing if no split needs it
 
 
-def check_target(folder: PathLike, kind: str, force: bool) -> None:
+def check_target(folder: PathLike, format: str, force: bool) -> None:
     """Refuse a format or folder that cannot be exported to. Call it before long work."""
-    if kind not in FORMATS:
-        raise BrgpuError(f"Unknown format '{kind}'; choose from {', '.join(sorted(FORMATS))}.")
+    if format not in FORMATS:
+        raise BrgpuError(f"Unknown format '{format}'; choose from {', '.join(sorted(FORMATS))}.")
     check_folder(folder, force)
-    images = Path(folder, FORMATS[kind].image_folder)
+    images = Path(folder, FORMATS[format].image_folder)
     if images.is_dir() and any(images.iterdir()) and not (images / IGNORE_MARK).exists():
         raise BrgpuError(f"{images} holds other files; choose another folder.")
 
@@ -73,7 +73,8 @@ def _save(source: ImageLike, stem: Path, suffix: str | None, *, hashed: bool) ->
     copyable = False
     as_jpeg = is_path(source)
     if is_still_file(source):
-        if not os.path.exists(path := os.fspath(source)):
+        path = os.fspath(source)
+        if not os.path.exists(path):
             raise MissingError(f"There is no image {path} to export.")
         with opened(path) as image:
             copyable = reads_alike_everywhere(image, path)
@@ -96,37 +97,48 @@ def _save(source: ImageLike, stem: Path, suffix: str | None, *, hashed: bool) ->
     return _Saved(target.name, perceptual_hash(small))
 
 
+def _save_all(
+    entries: Sequence[Entry], folder: Path, suffix: str | None, *, hashed: bool
+) -> list[_Saved]:
+    """Save each entry's image in `folder`, under a name of its own."""
+    names = Names(listable=True)
+    stems = [folder / names.of(entry.image) for entry in entries]
+
+    def save(row: int) -> _Saved:
+        return _save(entries[row].image, stems[row], suffix, hashed=hashed)
+
+    saved = []
+    results = progress(in_background(save, range(len(entries))), "Exporting", len(entries))
+    for result in list(results):  # no thread may still be writing when an error cleans up
+        if isinstance(result, ImageError):
+            raise result
+        saved.append(result)
+    return saved
+
+
 def export(
     entries: Sequence[Entry],
     ids: CategoryIds,
     folder: PathLike,
-    kind: str,
+    format: str,
     *,
     force: bool,
     val: float | None,
 ) -> None:
     """Write the entries, with classes in the order of `ids`. See `Dataset.export`."""
-    check_target(folder, kind, force)
-    layout = FORMATS[kind]
+    check_target(folder, format, force)
+    layout = FORMATS[format]
     share = layout.val_share if val is None else val
     if not 0 <= share < 1:
         raise BrgpuError(f"val is the share of images to hold out, from 0 to under 1, not {val}.")
-    names = Names(listable=True)
     with replacing_folder(folder) as staged:
-        (images := staged / layout.image_folder).mkdir()
+        images = staged / layout.image_folder
+        images.mkdir()
         (images / IGNORE_MARK).touch()
-        stems = [images / names.of(entry.image) for entry in entries]
-
-        def save(row: int) -> _Saved:
-            return _save(entries[row].image, stems[row], layout.image_suffix, hashed=share > 0)
-
-        saved = []
-        results = progress(in_background(save, range(len(entries))), "Exporting", len(entries))
-        for result in list(results):  # no thread may still be writing when an error cleans up
-            if isinstance(result, ImageError):
-                raise result
-            saved.append(result)
-        held = hold_out(entries, copy_groups([s.hash for s in saved]), share) if share else set()
+        saved = _save_all(entries, images, layout.image_suffix, hashed=share > 0)
+        held = set()
+        if share:
+            held = hold_out(entries, copy_groups([image.hash for image in saved]), share)
         if share and entries and not held:
             log.warning(
                 "Nothing is held out for validation, since copies and a video's frames stay "

@@ -58,13 +58,14 @@ def hold_out(entries: Sequence[Entry], copies: Sequence[int], share: float) -> s
     """
     classes = [set(entry.counted_names()) for entry in entries]
     in_training = Counter(name for names in classes for name in names)
-    rarity = dict(in_training)
+    image_counts = dict(in_training)
     held: set[int] = set()
 
     def classes_of(group: list[int]) -> Counter[str]:
         return Counter(name for row in group for name in classes[row])
 
     def take(group: list[int]) -> bool:
+        """Hold a group out, unless training needs it, and tell whether it was."""
         needed = classes_of(group)
         if len(held) + len(group) == len(entries):
             return False
@@ -75,7 +76,9 @@ def hold_out(entries: Sequence[Entry], copies: Sequence[int], share: float) -> s
         return True
 
     def rarest_class(group: list[int]) -> tuple[int, str]:
-        return min(((rarity[name], name) for name in classes_of(group)), default=(len(entries), ""))
+        """Return its image count and its name. A group without boxes sorts last."""
+        counted = ((image_counts[name], name) for name in classes_of(group))
+        return min(counted, default=(len(entries), ""))
 
     groups = _related(entries, copies)
     random.Random(0).shuffle(groups)
@@ -83,14 +86,16 @@ def hold_out(entries: Sequence[Entry], copies: Sequence[int], share: float) -> s
     for group in groups:
         by_class[rarest_class(group)].append(group)
     quota = 0.0
-    for _, alike in sorted(by_class.items()):
-        quota += share * sum(map(len, alike))
-        for group in alike:
+    for _, class_groups in sorted(by_class.items()):
+        quota += share * sum(map(len, class_groups))
+        for group in class_groups:
             if len(held) + len(group) / 2 <= quota:
                 take(group)
     # In a tiny dataset, the quota may be less than any group.
     for group in sorted(groups, key=lambda group: (not classes_of(group), len(group))):
         has_box = any(classes[row] for row in held)
-        if has_box or (held and not classes_of(group)) or take(group):
+        if has_box or (held and not classes_of(group)):
+            break
+        if take(group):
             break
     return held

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from brgpu.datasets.files import folded, only_image, photos_among
 from brgpu.datasets.splits import split_in, subject_of
@@ -32,7 +32,7 @@ def place_of(folder: PurePath) -> Place:
     return frozenset(part for part in parts if any(part))
 
 
-def _are_rivals(first: PurePath, second: PurePath) -> bool:
+def _hold_different_pictures(first: PurePath, second: PurePath) -> bool:
     """Tell whether the names of two folders show that they hold different pictures."""
     shared = len(Path(os.path.commonpath([first, second])).parts)
     tails = [folder.parts[shared:] for folder in (first, second)]
@@ -41,7 +41,17 @@ def _are_rivals(first: PurePath, second: PurePath) -> bool:
         return True
     if not any(place_of(PurePath(*tail[:1])) for tail in tails):  # Annotations/x and Images/y
         return True
-    return len({re.sub(r"\d+|(?<=[a-z_ -])[A-Z]\b", "", "/".join(tail)) for tail in tails}) == 1
+    # Names that differ only in a number or a letter, as cam1 and cam2 do, are of a series.
+    unnumbered = {re.sub(r"\d+|(?<=[a-z_ -])[A-Z]\b", "", "/".join(tail)) for tail in tails}
+    return len(unnumbered) == 1
+
+
+class _Closeness(NamedTuple):
+    """How well an image fits an annotation. Earlier fields count for more."""
+
+    same_folder: bool
+    shared_folder_names: int
+    same_spelling: bool
 
 
 class FileTable(Generic[FileT]):
@@ -106,7 +116,7 @@ class Pairing:
             return self.folder(annotation) not in self._side_by_side
         if self._paired_places & {here, there}:
             return False
-        return not _are_rivals(self.folder(annotation), self.folder(image))
+        return not _hold_different_pictures(self.folder(annotation), self.folder(image))
 
     def image_of(self, annotation: Path) -> str | None:
         """Return the image that an annotation describes, or None if it is not there."""
@@ -119,11 +129,13 @@ class Pairing:
         if len(images) < 2:
             return next(iter(images), None)
 
-        def likeness(image: str) -> tuple[bool, int, bool]:
-            folders = self.folder(image), self.folder(annotation)
-            shared = set(folders[0].parts) & set(folders[1].parts)
-            return folders[0] == folders[1], len(shared), Path(image).stem == annotation.stem
-
         photos = photos_among(images) or images
-        best = max(map(likeness, photos))
-        return only_image(annotation, [image for image in photos if likeness(image) == best])
+        closeness = {image: self._closeness(annotation, image) for image in photos}
+        best = max(closeness.values())
+        return only_image(annotation, [image for image in photos if closeness[image] == best])
+
+    def _closeness(self, annotation: Path, image: str) -> _Closeness:
+        here = self.folder(annotation)
+        there = self.folder(image)
+        shared = set(here.parts) & set(there.parts)
+        return _Closeness(here == there, len(shared), Path(image).stem == annotation.stem)

@@ -39,7 +39,8 @@ def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     """Yield each folder of a dataset with its file names, passing over exports inside it."""
     seen: set[str] = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen or (seen and EXPORT_LIST in files):
+        real = os.path.realpath(parent)
+        if real in seen or (seen and EXPORT_LIST in files):
             folders.clear()
             continue
         seen.add(real)
@@ -107,8 +108,8 @@ class VocFolder(Annotations):
                 by_class[match[1]].append(file)
             elif read_lines(file):
                 plain[file.stem].append(file)
-        lacking = {name: found for name, found in by_class.items() if not find_split(name, plain)}
-        return dict(sorted((plain | lacking).items()))
+        stand_ins = {name: found for name, found in by_class.items() if not find_split(name, plain)}
+        return dict(sorted((plain | stand_ins).items()))
 
     @cached_property
     def _folders(self) -> dict[str, set[Path]]:
@@ -139,22 +140,25 @@ class VocFolder(Annotations):
             folders = {folder for name in self._parts(split) for folder in self._folders[name]}
             files = [file for file in files if self._lies_in(file, folders)]
         entries = self._entries(files, frame)
-        return Reading(entries, unlabelled=self._beside(entries), unlisted=True)
+        return Reading(entries, unlabelled=self._unlabelled_beside(entries), unlisted=True)
 
     def _parts(self, split: str) -> list[str]:
+        """Return the dataset's splits that make up the wanted one."""
         if split == "trainval" and not find_split(split, self.splits):
             return [self.split_named("train"), self.split_named("val")]
         return [self.split_named(split)]
 
     def _lists_of(self, split: str) -> list[Path]:
-        if split not in self._lists and (own := [f for f in self.devkit_lists if f.stem == split]):
-            return own
+        named = [file for file in self.devkit_lists if file.stem == split]
+        if named and split not in self._lists:  # one class's list, such as cat_train
+            return named
         return [file for name in self._parts(split) for file in self._lists[name]]
 
     def _lies_in(self, annotation: Path, folders: set[Path]) -> bool:
+        """Tell whether an annotation is in a split: by its own folder, or else its image's."""
         if annotation.parent in folders:
             return True
-        if any(annotation.parent in others for others in self._folders.values()):
+        if any(annotation.parent in group for group in self._folders.values()):
             return False
         image = self._pairing.image_of(annotation)
         return image is not None and Path(image).parent in folders
@@ -225,7 +229,7 @@ class VocFolder(Annotations):
             raise strays[0]
         return list(entries.values())
 
-    def _beside(self, entries: list[Entry]) -> list[str]:
+    def _unlabelled_beside(self, entries: list[Entry]) -> list[str]:
         """Return the images that lie among the annotated ones, but have no XML file."""
         annotated = {os.path.splitext(str(entry.image))[0] for entry in entries}
         folders = set(map(os.path.dirname, annotated))

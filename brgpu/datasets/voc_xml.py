@@ -66,6 +66,11 @@ def _number(parent: Element, tag: str, where: str, *, optional: bool = False) ->
         raise BrgpuError(f"{where}: <{tag}> should be a number, not '{text}'.") from None
 
 
+def _from_zero(start: float) -> float:
+    """Count a first pixel from 0. Many tools already write a 0, for the image's edge."""
+    return start - 1 if start else start
+
+
 def _box(thing: Element, where: str) -> list[float]:
     """Return an object's corners from 0. A rotated box gives the upright one that holds it."""
     if thing.find("robndbox") is not None and thing.find("bndbox") is None:  # roLabelImg's
@@ -78,21 +83,24 @@ def _box(thing: Element, where: str) -> list[float]:
         raise BrgpuError(f"{where}: the box is inverted.")
     if x1 == x0 or y1 == y0:  # a click without a drag
         return [x0, y0, x0, y0]
-    # Many tools write a corner at 0, which is then the image's edge.
-    box = [x0 and x0 - 1, y0 and y0 - 1, x1, y1]
-    if (attributes := thing.find("attributes")) is not None:  # CVAT's
-        for attribute in attributes:
-            if attribute.findtext("name") == "rotation":
-                return enclose_rotated(box, _number(attribute, "value", where, optional=True))
+    box = [_from_zero(x0), _from_zero(y0), x1, y1]
+    attributes = thing.find("attributes")  # CVAT's
+    for attribute in () if attributes is None else attributes:
+        if attribute.findtext("name") == "rotation":
+            return enclose_rotated(box, _number(attribute, "value", where, optional=True))
     return box
 
 
 def read_entry(annotation: Path, root: Element, image: str, frame: Frame | None) -> Entry:
     """Return the entry that the parsed file `annotation` gives for its image."""
-    boxes, names, difficult, truncated = [], [], [], []
+    boxes = []
+    names = []
+    difficult = []
+    truncated = []
     for i, thing in enumerate(_objects(root), 1):
         where = f"{annotation}, object {i}"
-        if not (name := (thing.findtext("name") or "").strip()):
+        name = (thing.findtext("name") or "").strip()
+        if not name:
             raise BrgpuError(f"{where}: it has no <name>.")
         names.append(class_name(name, where))
         boxes.append(_box(thing, where))
@@ -127,9 +135,11 @@ def write_entry(entry: Entry, file: str) -> str:
         _add(thing, truncated=int(entry.truncated[i]), difficult=int(entry.ignore[i]))
         if entry.scores:
             _add(thing, score=entry.scores[i])
-        xmin, ymin = rounded(x0 + 1), rounded(y0 + 1)
+        xmin = rounded(x0 + 1)
+        ymin = rounded(y0 + 1)
         # Corners that meet would be read as no box.
-        xmax, ymax = rounded(max(x1, xmin + 0.001)), rounded(max(y1, ymin + 0.001))
+        xmax = rounded(max(x1, xmin + 0.001))
+        ymax = rounded(max(y1, ymin + 0.001))
         _add(SubElement(thing, "bndbox"), xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
     indent(root)
     return tostring(root, "unicode") + "\n"

@@ -98,12 +98,14 @@ def _read_entry(label: Path, image: str, classes: dict[int, str], frame: Frame |
 def _label_folders(folder: Path) -> list[Path]:
     """Return where the label files of a folder of images may be, the usual place first."""
     parts = folder.parts
-    marks = [i for i, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS]
-    marks = [i for i in marks if parts[i].lower().endswith("images")][-1:] + marks[-1:]
-    apart = [Path(*parts[:i], name, *parts[i + 1 :]) for i in marks for name in _LABEL_FOLDERS]
-    usual = apart[0] if apart else folder
-    others = map(existing, [folder, *apart[1:], folder / "labels"])
-    return list(dict.fromkeys([existing(usual) or usual, *filter(None, others)]))
+    image_levels = [i for i, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS]
+    # Ultralytics and Darknet replace the last `images` of a path, and other tools the last `img`.
+    usual_levels = [i for i in image_levels if parts[i].lower().endswith("images")]
+    levels = usual_levels[-1:] + image_levels[-1:]
+    parallel = [Path(*parts[:i], name, *parts[i + 1 :]) for i in levels for name in _LABEL_FOLDERS]
+    usual = parallel[0] if parallel else folder
+    unusual = map(existing, [folder, *parallel[1:], folder / "labels"])
+    return list(dict.fromkeys([existing(usual) or usual, *filter(None, unusual)]))
 
 
 def _by_label_file(images: Iterable[str]) -> dict[Path, list[str]]:
@@ -177,13 +179,13 @@ class YoloFiles(Annotations):
         """The folders of images of each split that has labels."""
         folders = {label: Path(images[0]).parent for label, images in self._everything.items()}
         labelled = {folder for label, folder in folders.items() if _is_label_file(label)}
-        if not (splits := folder_splits(labelled, self._config.folder)):
-            return {}
+        splits = folder_splits(labelled, self._config.folder)
         with_unlabelled = folder_splits(set(folders.values()), self._config.folder)
-        return {name: own | with_unlabelled.get(name, set()) for name, own in splits.items()}
+        return {name: splits[name] | with_unlabelled.get(name, set()) for name in splits}
 
     @cached_property
     def _present(self) -> list[str]:
+        """The declared splits that have a folder, or a list that is not empty."""
         return [
             name
             for name, places in self._declared.items()
@@ -202,19 +204,21 @@ class YoloFiles(Annotations):
     def _listed(self, listing: Path) -> list[str]:
         images = []
         for line in read_lines(listing):
-            if not (
-                found := existing(listing.parent / line.text) or self._config.locate(line.text)
-            ):
+            found = existing(listing.parent / line.text) or self._config.locate(line.text)
+            if found is None:
                 raise BrgpuError(f"{line.where}: there is no image {line.text}.")
             images.append(str(found))
         return images
 
     def _declared_images(self, split: str | None) -> dict[Path, list[str]]:
-        names = (
-            self.splits if split is None and self.splits else [self.split_named(split or "train")]
-        )
+        """Return the images that the settings give for a split, by their label files."""
+        if split is None and self.splits:
+            names = self.splits
+        else:
+            names = [self.split_named(split or "train")]
         declared = [place for name in names for place in self._declared[name]]
-        if len(places := list(filter(None, declared))) < len(declared):
+        places = [place for place in declared if place is not None]
+        if len(places) < len(declared):
             raise BrgpuError(f"{self.path}: one of the folders of a split is not there.")
         images = [
             image
@@ -229,6 +233,7 @@ class YoloFiles(Annotations):
         return groups
 
     def _folder_images(self, split: str | None) -> dict[Path, list[str]]:
+        """Return the images in the folders that are named for a split, by their label files."""
         _refuse_strays(set(self._everything))
         if split is None:
             return self._everything
@@ -249,9 +254,9 @@ class YoloFiles(Annotations):
             _read_entry(label, only_image(label, images), classes[label.parent], frame)
             for label, images in progress(labelled.items(), "Reading annotations")
         ]
-        names = dict.fromkeys(name for own in classes.values() for name in own.values())
-        bare = (image for label in groups if label not in labelled for image in groups[label])
-        return Reading(entries, list(names), unlabelled=photos_among(bare))
+        names = dict.fromkeys(name for numbered in classes.values() for name in numbered.values())
+        unlabelled = (image for label in groups if label not in labelled for image in groups[label])
+        return Reading(entries, list(names), unlabelled=photos_among(unlabelled))
 
 
 def _yolo_rows(entry: Entry, numbers: dict[str, int]) -> list[str]:
@@ -270,7 +275,8 @@ def write_yolo(items: Sequence[Exported], ids: CategoryIds) -> Texts:
 
     The format has no flags, so crowds are left out.
     """
-    if flagged := sum(sum(item.entry.ignore) for item in items):
+    flagged = sum(sum(item.entry.ignore) for item in items)
+    if flagged:
         log.warning(
             "YOLO cannot mark %d boxes as ignored: crowds are left out, others kept.", flagged
         )

@@ -34,7 +34,7 @@ CLASS_LIST_SUFFIXES = (".txt", ".names", ".labels")
 # The names of a list of classes, the most usual first.
 _CLASS_LISTS = ("[Cc]lasses.txt", "*.names", "_darknet.labels", "labels.txt")
 _CLASS_LIST_NAME = re.compile("|".join(map(fnmatch.translate, _CLASS_LISTS)))
-_NO_SPLITS = frozenset("backup classes download eval labels names nc path results".split())
+_OTHER_KEYS = frozenset("backup classes download eval labels names nc path results".split())
 _DATASET_KEY = re.compile(rb"\b(names|train)['\"]?\s*[:=]", re.IGNORECASE)
 
 
@@ -142,7 +142,7 @@ class YoloConfig:
         written = {}
         for key, value in self._values.items():
             paths = value if isinstance(value, list) else [value]
-            if key in _NO_SPLITS or not value or not all(isinstance(p, str) for p in paths):
+            if key in _OTHER_KEYS or not value or not all(isinstance(p, str) for p in paths):
                 continue
             name = "val" if key in ("valid", "validation") and "val" not in self._values else key
             if split_names([key]) or all(key.lower() in path.lower() for path in paths):
@@ -153,7 +153,7 @@ class YoloConfig:
             if paths != written.get("train") and re.match(r"/|\w:", paths[0]):
                 taken = places.get("train", [])
                 places[name] = [None if place in taken else place for place in places[name]]
-        return {name: own for name, own in places.items() if any(own) or split_in(name)}
+        return {name: found for name, found in places.items() if any(found) or split_in(name)}
 
     def classes(self, label_folder: Path) -> dict[int, str]:
         """Return the classes by number, for the label files of one folder.

@@ -16,7 +16,7 @@ EXPORT_LIST = ".brgpu-export"
 
 
 def check_folder(folder: PathLike, force: bool) -> None:
-    """Guard an export's target."""
+    """Refuse a target that is a file, is not writable or, without `force`, is not empty."""
     path = Path(folder)
     if os.path.lexists(path) and not path.is_dir():
         raise BrgpuError(f"{path} is a file; give a folder.")
@@ -25,46 +25,60 @@ def check_folder(folder: PathLike, force: bool) -> None:
     require_writable(path)
 
 
-def _files(folder: Path) -> set[str]:
-    walked = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return {path.relative_to(folder).as_posix() for path in walked} - {EXPORT_LIST}
+def _files_under(folder: Path) -> set[str]:
+    """Return the path of each file within `folder`, with forward slashes."""
+    files: set[str] = set()
+    for parent, _, names in os.walk(folder):
+        within = Path(parent).relative_to(folder).as_posix()
+        files.update(f"{within}/{name}".removeprefix("./") for name in names)
+    return files - {EXPORT_LIST}
 
 
-def _note(folder: Path, names: set[str]) -> None:
+def _read_export_list(folder: Path) -> set[str]:
+    try:
+        return set(json.loads((folder / EXPORT_LIST).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return set()
+
+
+def _write_export_list(folder: Path, names: set[str]) -> None:
     with replacing(folder / EXPORT_LIST) as temporary:
         temporary.write_text(json.dumps(sorted(names)))
+
+
+def _merge(staged: Path, target: Path) -> None:
+    """Move the staged files into a folder, and delete what is left of an earlier export there."""
+    new = _files_under(staged)
+    earlier = _files_under(target) & _read_export_list(target)
+    clashes = [name for name in new - earlier if os.path.lexists(target / name)]
+    if clashes:
+        raise BrgpuError(f"{target / min(clashes)} exists, and brgpu did not write it.")
+    _write_export_list(target, earlier | new)  # so that a rerun after a crash may replace both
+    for name in sorted(new, key=lambda name: -name.count("/")):  # the top's files list the rest
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (staged / name).replace(target / name)
+    for name in earlier - new:
+        (target / name).unlink()
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):  # it goes only if that emptied it
+                (target / parent).rmdir()
+    _write_export_list(target, new)
 
 
 @contextmanager
 def replacing_folder(folder: PathLike) -> Iterator[Path]:
     """Give a temporary folder, and move it or its files to `folder` if the block succeeds."""
     target = Path(os.path.realpath(folder))
-    merge = target.is_dir()  # it may be a mount point, or somebody's working folder
-    staged = (target if merge else target.parent) / f".{secrets.token_hex(8)}.part"
+    # A folder that exists is kept, since it may be a mount point or somebody's working folder.
+    exists = target.is_dir()
+    staged = (target if exists else target.parent) / f".{secrets.token_hex(8)}.part"
     staged.mkdir(parents=True)
     try:
         yield staged
-        new = _files(staged)
-        if not merge:
-            _note(staged, new)
+        if exists:
+            _merge(staged, target)
+        else:
+            _write_export_list(staged, _files_under(staged))
             staged.rename(target)
-            return
-        there = _files(target)
-        try:
-            ours = there & set(json.loads((target / EXPORT_LIST).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            ours = set()
-        if clash := [name for name in new - ours if os.path.lexists(target / name)]:
-            raise BrgpuError(f"{target / min(clash)} exists, and brgpu did not write it.")
-        _note(target, ours | new)
-        for name in sorted(new, key=lambda name: -name.count("/")):  # the top's files list the rest
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (staged / name).replace(target / name)
-        for name in ours - new:
-            (target / name).unlink()
-            for parent in Path(name).parents[:-1]:
-                with suppress(OSError):  # it goes only if that emptied it
-                    (target / parent).rmdir()
-        _note(target, new)
     finally:
         shutil.rmtree(staged, ignore_errors=True)

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-_LONGEST = 200  # bytes
+_LONGEST = 200  # bytes, which leaves room for a number and a suffix within a disk's 255
 # A dot would hide the file. Line breaks and undecodable bytes would spoil a list of names.
 _UNSAFE = re.compile(r"^\.|[\x00-\x1f\x85\u2028\u2029\\\ufffd-\uffff]")
 # Readers of lists strip their lines, and take a leading # for a comment.
@@ -22,7 +22,7 @@ class Names:
 
     def __init__(self, *, listable: bool = False) -> None:
         self._listable = listable
-        self._used: Counter[str] = Counter()
+        self._used: Counter[str] = Counter()  # for each name, the last number added to it
 
     def of(self, image: object) -> str:
         """Return its file's stem, with the time of a video frame, and a number if that is taken."""
@@ -31,7 +31,8 @@ class Names:
         stem = unicodedata.normalize("NFC", _UNSAFE.sub("_", stem))
         if self._listable:
             stem = _UNLISTABLE.sub("_", stem)
-        if (time := getattr(image, "time", None)) is not None:
+        time = getattr(image, "time", None)
+        if time is not None:
             stem += f"_{time:.2f}s"
         if stem.lower() == "classes":  # YOLO's own file
             stem += "_"
