@@ -15,7 +15,7 @@ from brgpu.errors import BrgpuError
 Model = Annotated[Path, Argument(help="A saved detector.")]
 Data = Annotated[Path, Argument(help="A VOC folder, a COCO JSON file or a YOLO data.yaml.")]
 Frame = Annotated[
-    str | None,
+    Literal["upright", "stored"] | None,
     Option(help="upright or stored: where boxes are on photos that EXIF turns, if unclear."),
 ]
 Assignments = Annotated[

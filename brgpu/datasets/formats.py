@@ -37,7 +37,8 @@ class Format(NamedTuple):
     val_share: float = 0
 
 
-#: To add a format, enter it here. Where a folder holds several alike, the first is read.
+#: To add a format, enter it here, and among the choices of `brgpu detect --export`. Where a folder
+#: holds a dataset in several formats alike, the first is read.
 FORMATS = {
     "voc": Format(VocFolder, write_voc, image_folder="JPEGImages", image_suffix=".jpg"),
     "yolo": Format(YoloFiles, write_yolo, val_share=0.2),

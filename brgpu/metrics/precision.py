@@ -18,20 +18,32 @@ def check_metric(metric: str) -> None:
 
 
 def precision_recall(correct: Array, positives: int) -> tuple[Array, Array]:
-    """Both after each entry of a ranked list of flags, with `positives` things to be found."""
+    """Return the precision and the recall after each entry of a ranked list, both (n,).
+
+    Args:
+        correct: (n,) bool, whether each entry is right, best first.
+        positives: The number of things to be found, whether or not they are in the list.
+    """
     hits = np.cumsum(correct)
     return hits / np.arange(1, len(hits) + 1), hits / positives
 
 
 def average_precision(correct: Array, positives: int, metric: str = "voc07") -> float:
-    """AP from 0 to 1: `voc07` at 11 recall levels, `coco` at 101, and `voc10` at all of them.
+    """Return the average precision (AP) of a ranked list, from 0 to 1; an empty list gives 0.
+
+    At each level of recall, the best precision at that or any higher recall is taken.
+
+    Args:
+        correct, positives: As for `precision_recall`.
+        metric: "voc07" averages over 11 levels of recall, "coco" over 101, and "voc10" over all.
 
     >>> average_precision(np.array([True, False, False, True]), 4, "voc10")
     0.375
     """
     check_metric(metric)
     precision, recall = precision_recall(correct, positives)
-    envelope = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
+    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+    envelope = np.append(best_from_here, 0)  # a recall that is never reached has no precision
     if metric != "voc10":
         levels = np.arange(0, 1.1, 0.1) if metric == "voc07" else np.linspace(0, 1, 101)
         return float(envelope[np.searchsorted(recall, levels)].mean())
@@ -39,5 +51,5 @@ def average_precision(correct: Array, positives: int, metric: str = "voc07") -> 
 
 
 def precision_at(correct: Array, k: int) -> float:
-    """The share of correct entries among the first k."""
+    """Return the share of the first k entries that are correct. Missing ones count as wrong."""
     return float(np.sum(correct[:k]) / k)
