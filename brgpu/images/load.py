@@ -244,6 +244,8 @@ def as_list(sources: Any) -> list[Any]:
         return []
     if isinstance(sources, bytes | bytearray):  # not a list of numbers
         return [sources]
+    if isinstance(sources, torch.utils.data.Dataset) and hasattr(sources, "boxes"):
+        return [sources]  # its items are no images, and listing them would load every one
     if isinstance(sources, Tensor) and sources.layout != torch.strided and not sources.is_nested:
         sources = sources.to_dense()
     if isinstance(sources, Tensor | np.ndarray):
