@@ -69,7 +69,7 @@ class _Pictures:
         return bool(self._hits)
 
     def sources(self) -> Iterable["Path | brgpu.Hit"]:
-        """The paths and the hits whose files are there. An index is read as it goes."""
+        """Return the paths, and the hits whose files are there. An index is read as it goes."""
         return self._with_hits() if self.has_index else self._paths
 
     def _with_hits(self) -> Iterator["Path | brgpu.Hit"]:
@@ -96,6 +96,12 @@ class _Pictures:
                     f"The index {index} names files that are gone or changed ({len(gone)}, such as "
                     f"{min(gone)}); index the photos again, where they are now."
                 )
+
+
+def _print_boxes(found: "brgpu.Detections") -> None:
+    when = [] if found.time is None else [f"{found.time:.3f}"]
+    for label, score, box in zip(found.labels, found.scores, found.boxes.tolist(), strict=True):
+        print_row(found.path, label, f"{score:.3f}", *(f"{value:.1f}" for value in box), *when)
 
 
 def train(
@@ -140,11 +146,8 @@ def train(
     chosen = {"features": features, "ranker": ranker, "paper": paper, "from_scratch": from_scratch}
     options: dict[str, Any] = {k: v for k, v in chosen.items() if v} | parse_settings(assignments)
     data = brgpu.Dataset.resolve(dataset, split, training=True, frame=frame)
-    data = (
-        data.only([name.strip() for name in classes.split(",") if name.strip()])
-        if classes
-        else data
-    )
+    if classes:
+        data = data.only([name.strip() for name in classes.split(",") if name.strip()])
     unlabelled = f" and {len(data.unlabelled)} unlabelled" if data.unlabelled else ""
     boxes = ", ".join(f"{name} {n}" for name, n in data.counts().items())
     print_row(f"{len(data)} images{unlabelled}; boxes: {boxes}")
@@ -206,7 +209,8 @@ def detect(
     if export and out:
         check_target(out, export, force)
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
-    names, kept = Names(), []
+    names = Names()
+    kept = []
     query = concept and brgpu.Concept.load(concept)
     pictures = _Pictures(paths, lambda index: index.search(query, k) if query else index.items())
     if query and not pictures.has_index:
@@ -221,10 +225,8 @@ def detect(
             save_drawing(found.draw(), draw / f"{names.of(found.image)}.jpg", force=force)
         if as_json or export:
             kept.append(found)
-        when = [] if found.time is None else [f"{found.time:.3f}"]
-        for i, box in enumerate([] if as_json else found.boxes.tolist()):
-            cells = found.labels[i], f"{found.scores[i]:.3f}", *(f"{v:.1f}" for v in box)
-            print_row(found.path, *cells, *when)
+        if not as_json:
+            _print_boxes(found)
     if export and out and speaks():
         # It was checked above; what is there now can only be this run's drawings.
         brgpu.Dataset.from_detections(kept, detector, empty=empty).export(out, export, force=True)

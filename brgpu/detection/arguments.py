@@ -1,25 +1,31 @@
 """What a detector's entry points take, and the errors for anything else."""
 
-from collections.abc import Iterable
+import math
+from numbers import Real
+
+from torch import Tensor
 
 from brgpu.datasets.dataset import Dataset
+from brgpu.datasets.torch_format import TorchData
 from brgpu.errors import BrgpuError
-from brgpu.images.load import ImageLike, as_list, is_path
+from brgpu.images.load import as_list, is_path
 from brgpu.storage.atomic import PathLike
 
-#: One or many images, videos, hits or folders.
-Images = ImageLike | Iterable[ImageLike]
+#: A `brgpu.Dataset`, its path, or a torch dataset or loader in torchvision's detection format.
+DatasetLike = Dataset | PathLike | TorchData
+#: The value of a setting.
+Option = bool | int | float | PathLike
 
 
 def check_path(path: object) -> PathLike:
-    """`path`, if it is one."""
+    """Return `path`, if it is one."""
     if not is_path(path):
         raise BrgpuError(f"A detector's file is given by its path, not as {type(path).__name__}.")
     return path
 
 
 def check_dataset(data: object) -> Dataset | PathLike:
-    """`data`, if it is a dataset with images, or a path."""
+    """Return `data`, if it is a dataset with images, or a path."""
     if isinstance(data, Dataset):
         if not len(data):
             raise BrgpuError("The dataset has no images.")
@@ -32,8 +38,17 @@ def check_dataset(data: object) -> Dataset | PathLike:
     return data
 
 
+def check_threshold(threshold: object, default: float) -> float:
+    """Return `threshold` if it is a number, or `default` if it is None."""
+    if threshold is None:
+        return default
+    if not isinstance(threshold, Real | Tensor) or math.isnan(threshold):
+        raise BrgpuError(f"threshold must be a number, not {threshold!r}.")
+    return float(threshold)
+
+
 def check_classes(classes: object) -> list[str]:
-    """None, one name or many, as a list."""
+    """Return None, one name or many as a list."""
     names = as_list(classes)
     if not all(isinstance(name, str) for name in names):
         raise BrgpuError(f"classes must be names, not {classes!r}.")

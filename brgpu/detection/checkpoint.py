@@ -29,7 +29,7 @@ def _from_checkpoint(path: PathLike) -> Bundle:
 
 @contextmanager
 def opened_detector(path: PathLike) -> Iterator[Bundle]:
-    """`Bundle.opened`, which also takes a checkpoint. Neither runs code from the file."""
+    """Open a detector's file as `Bundle.opened` does, or a checkpoint. Neither can run code."""
     if kind_of(path) is None and zipfile.is_zipfile(path):
         yield _from_checkpoint(path)
     else:

@@ -1,52 +1,68 @@
 """The detector that users hold."""
 
 import logging
-import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from brgpu.datasets.dataset import Dataset, Unlabelled
-from brgpu.detection.arguments import Images, check_dataset, check_path
+from brgpu.detection.arguments import (
+    DatasetLike,
+    Option,
+    check_dataset,
+    check_path,
+    check_threshold,
+)
 from brgpu.detection.checkpoint import opened_detector
 from brgpu.detection.families import family_of, from_stored, to_stored
 from brgpu.detection.features import Features
 from brgpu.detection.ranking import Ranking
-from brgpu.detection.reading import Input, Picture, Skipped, read_pictures, without_skipped
+from brgpu.detection.reading import ImageMap, Input, detect_each, without_skipped
 from brgpu.detection.results import Detections, Evaluation, score_detections
 from brgpu.detection.search import Leaves, search
 from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import SearchSettings, Settings
 from brgpu.detection.suppression import collect_detections
 from brgpu.detection.svm.ranking import Ranker, TaskMap
-from brgpu.detection.training.isolation import isolated
 from brgpu.devices import Device, choose_device
 from brgpu.distributed import worker_group
 from brgpu.errors import BrgpuError
 from brgpu.features.batches import chunks, shrinking
 from brgpu.images.decode import Size
-from brgpu.images.load import expand, is_path
+from brgpu.images.load import ImagesLike, expand
 from brgpu.metrics.precision import check_metric
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.bundle import Bundle
 
+#: A function with the signature of `search.search`, such as the sliding window `search.slide`.
+Strategy = Callable[..., Leaves]
+
 log = logging.getLogger("brgpu")
 
 
 class Detector:
-    """Finds objects of the classes it was trained on. Make one with `train` or `load`.
+    """Finds objects of the classes that it was trained on. Make one with `train` or `load`.
 
     Attributes:
         classes: The names of its classes.
+        features: What it sees of an image.
+        ranking: What scores sets of boxes on those features.
         origin: Facts about its training set, such as COCO's "category_ids".
         seen: The labelled images that it was trained on, which `evaluate` leaves out.
+
+    >>> import brgpu, torch
+    >>> image = torch.zeros(3, 30, 300)
+    >>> image[:, 5:25, 100:130] = 1
+    >>> data = brgpu.Dataset([image], [[[100, 5, 130, 25]]], [["lamp"]])
+    >>> detector = brgpu.Detector.train(data, features="sift", words=8, rounds=0, device="cpu")
+    >>> (found,) = detector.detect(image)
+    >>> found.labels[0], found.size
+    ('lamp', (300, 30))
     """
 
     def __init__(
@@ -76,20 +92,21 @@ class Detector:
     @classmethod
     def train(
         cls,
-        data: Dataset | PathLike,
+        data: DatasetLike,
         *,
         split: str | None = None,
         classes: Sequence[str] | None = None,
-        background: Images | None = None,
-        val: Dataset | PathLike | None = None,
+        background: ImagesLike | None = None,
+        val: DatasetLike | None = None,
         val_split: str | None = None,
         device: Device = None,
-        **options: Any,
+        **options: Option | Sequence[float] | Ranker | TaskMap | Features,
     ) -> "Detector":
         """Train a detector. No generator or other state of the process is changed.
 
         Args:
-            data, split: The training set, or its path and split.
+            data: A `Dataset`, its path, or a torch dataset or loader in torchvision's format.
+            split: The part of a path to train on; by default the usual one.
             classes: The classes to learn; by default all that have a box.
             background: Unlabelled photos from where it will be used. They may hold the objects.
             val, val_split: Images to calibrate the scores on, less any training images.
@@ -97,27 +114,44 @@ class Detector:
             options: Those of `DetectorModule`. If `c` is a list, one detector is trained for each
                 value, and the best on `val` is returned.
         """
-        feeding: dict[str, object] = {"split": split, "classes": classes, "background": background}
-        feeding |= {"val": val, "val_split": val_split}
-        chosen = choose_device(device)
-        with isolated(chosen):
-            from brgpu.detection.training.fit import train
+        from brgpu.detection.training.entry import train  # the model's only use of training
 
-            return train(data, feeding, chosen, options)
+        data_options: dict[str, object] = {"split": split, "classes": classes}
+        data_options |= {"background": background, "val": val, "val_split": val_split}
+        return train(data, data_options, choose_device(device), options)
 
     def with_ranking(self, ranking: Ranking[Any]) -> "Detector":
-        """The same detector with another ranking function."""
+        """Return a detector with the same classes and features.
+
+        Args:
+            ranking: Its ranking function.
+        """
         return Detector(self.classes, self.features, ranking, self.origin, self.seen)
 
-    def searching(self, **options: Any) -> "Detector":
-        """The same detector with other search settings, such as `max_calls` or `stop`."""
+    def searching(self, **options: float) -> "Detector":
+        """Return the same detector with other search settings.
+
+        Args:
+            options: Any of `threshold`, `stop`, `max_calls`, `overlap`, `penalty` and `width`.
+        """
         if fixed := options.keys() - SearchSettings.names():
             listed = ", ".join(SearchSettings.names())
             raise BrgpuError(f"After training, only {listed} can be set, not {min(fixed)}.")
         return self.with_ranking(replace(self.ranking, settings=self.settings.changed(**options)))
 
+    def to(self, device: Device) -> "Detector":
+        """Return the same detector on another device, or itself if it is there already.
+
+        Args:
+            device: "cpu", "cuda" or "cuda:N".
+        """
+        device = choose_device(device)
+        if device == self.device:
+            return self
+        return self.from_bundle(self.bundle().to(device), **self.ranking.custom_parts)
+
     def bundle(self) -> Bundle:
-        """All that it knows."""
+        """Return all that its file holds."""
         bundle = Bundle({"classes": self.classes, "settings": to_stored(self.settings)})
         bundle.settings["origin"] = self.origin
         bundle.put("features", self.features.bundle())
@@ -129,24 +163,33 @@ class Detector:
     def from_bundle(
         cls, bundle: Bundle, ranker: Ranker | None = None, task_map: TaskMap | None = None
     ) -> "Detector":
-        """The inverse of `bundle`."""
+        """Restore a detector, on the device of the bundle's tensors.
+
+        Args:
+            bundle: What the method of that name returned.
+            ranker, task_map: As for `load`.
+        """
         settings = from_stored(bundle.settings["settings"])
-        origin = bundle.settings.get("origin", {})  # format version 1 has none
-        seen = SeenImages(sampled_files=frozenset(map(tuple, origin.get("files", ()))))
-        if "seen" in bundle.settings:
-            seen |= SeenImages.from_bundle(bundle.part("seen"))
         family = family_of(settings.ranker)
         custom_parts = {"ranker": ranker, "task_map": task_map}
         ranking = family.ranking.from_bundle(bundle.part("ranking"), settings, custom_parts)
         features = family.features.from_bundle(bundle.part("features"), ranking.device)
+        origin = bundle.settings.get("origin", {})  # format version 1 has none
+        seen = SeenImages(sampled_files=frozenset(map(tuple, origin.get("files", ()))))
+        if "seen" in bundle.settings:
+            seen |= SeenImages.from_bundle(bundle.part("seen"))
         return cls(bundle.settings["classes"], features, ranking, origin, seen)
 
-    def __reduce__(self) -> tuple[Callable[..., "Detector"], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., "Detector"], tuple[Bundle]]:
         """A pickle or a copy holds what a file does, and follows `torch.load`'s `map_location`."""
         return partial(self.from_bundle, **self.ranking.custom_parts), (self.bundle(),)
 
     def save(self, path: PathLike) -> None:
-        """Write one file, atomically. Only another detector is ever replaced."""
+        """Write one file, atomically.
+
+        Args:
+            path: Where to write. A file that is there is replaced only if it is a detector.
+        """
         self.bundle().save(check_path(path), "detector")
 
     @classmethod
@@ -158,93 +201,20 @@ class Detector:
         ranker: Ranker | None = None,
         task_map: TaskMap | None = None,
     ) -> "Detector":
-        """Read a saved detector, or a Lightning checkpoint of a `DetectorModule`.
+        """Read a detector, without running any code from its file.
 
-        A file holds no code: give your own `ranker` or `task_map` again.
+        Args:
+            path: A file from `save`, or a Lightning checkpoint of a `DetectorModule`.
+            device: By default CUDA if there is one.
+            ranker, task_map: Your own objects, if it was trained with any.
         """
         with opened_detector(check_path(path)) as bundle:
             return cls.from_bundle(bundle.to(choose_device(device)), ranker, task_map)
 
-    @torch.no_grad()
-    def find(
-        self, maps: list[Tensor], sizes: Sequence[Size], strategy: Callable[..., Leaves] = search
-    ) -> list[Detections]:
-        """Search a batch of maps, from images of these sizes, for every class."""
-        settings = self.settings
-        with torch.autocast(self.device.type, enabled=False):  # a caller's would coarsen the boxes
-            problem = self.ranking.search_problem([m.to(self.device) for m in maps])
-            leaves = strategy(settings.partition, problem.spaces, problem.score, settings.limits)
-            return collect_detections(problem, leaves, sizes, self.classes, settings)
-
-    def stream(
-        self,
-        images: Images,
-        *,
-        threshold: float | None = None,
-        distributed: bool = False,
-        skip: bool = False,
-    ) -> Iterator[Detections]:
-        """`detect`, yielding each result as soon as its batch is done.
-
-        An iterator of images is read as it goes. With `skip`, a bad file is skipped even if it is
-        named. It is always an error if every input is skipped.
-        """
-        least = self.settings.threshold if threshold is None else threshold
-        if not isinstance(least, Real | Tensor) or math.isnan(least):
-            raise BrgpuError(f"threshold must be a number, not {least!r}.")
-        if images is None:
-            raise BrgpuError("There is nothing to detect in: images is None.")
-        with worker_group(distributed, self.device) as workers:
-            local = self
-            if workers.device != self.device:
-                local = self.from_bundle(
-                    self.bundle().to(workers.device), **self.ranking.custom_parts
-                )
-            workers.jobs = {"detect": local._job}
-            if not workers.is_leader:
-                workers.serve()
-                return
-            inputs: Iterable[Input] = (
-                Input(image.source, image.in_folder or skip) for image in expand(images, video=True)
-            )
-            if not isinstance(images, Iterator):  # a missing folder is then named at once
-                inputs = progress(list(inputs), "Detecting")
-            results = (result for _, result in workers.map("detect", inputs, Input.is_video))
-            for found in without_skipped(results):
-                if found.unfinished >= max(least, self.settings.limits.sure):
-                    log.warning(
-                        "%s: the search ran out of calls with more to find; raise max_calls.",
-                        found.path or "An image",
-                    )
-                yield found.above(least)
-
-    def _job(
-        self, inputs: Iterable[tuple[int, Input]]
-    ) -> Iterator[tuple[int, Detections | Skipped]]:
-        """Each image's or video frame's detections, or why it was skipped."""
-        for batch in chunks(read_pictures(inputs, self.features), self.ranking.images_per_batch):
-            found = iter(self._find_all([(p.map, p.size) for p in batch if isinstance(p, Picture)]))
-            for picture in batch:
-                if isinstance(picture, Skipped):
-                    yield picture.number, picture
-                    continue
-                source = picture.source
-                path = os.fspath(source) if is_path(source) else None
-                time = getattr(source, "time", None) if path else None
-                yield picture.number, replace(next(found), image=source, path=path, time=time)
-
-    def _find_all(
-        self, images: list[tuple[Tensor, Size]], strategy: Callable[..., Leaves] = search
-    ) -> list[Detections]:
-        def work(batch: list[tuple[Tensor, Size]]) -> list[Detections]:
-            return self.find([maps for maps, _ in batch], [size for _, size in batch], strategy)
-
-        return shrinking(work, images, len(images))
-
     def detect(
-        self, images: Images, *, threshold: float | None = None, distributed: bool = False
+        self, images: ImagesLike, *, threshold: float | None = None, distributed: bool = False
     ) -> list[Detections]:
-        """One result for each image, in order. A video gives one for each sampled frame.
+        """Find the objects in images and videos.
 
         Args:
             images: One or many paths, folders, hits, PIL images, (C, H, W) tensors or (H, W, C)
@@ -254,24 +224,95 @@ class Detector:
             distributed: Every process that `torchrun` started makes this call, and helps. The
                 first gets all results, and the others none.
 
+        Returns:
+            One result for each image, in order. A video gives one for each sampled frame.
+
         Raises:
             BrgpuError: If a named file cannot be read, or every input is skipped.
         """
         return list(self.stream(images, threshold=threshold, distributed=distributed))
 
-    def detect_dataset(
-        self, data: Dataset, strategy: Callable[..., Leaves] = search
+    def stream(
+        self,
+        images: ImagesLike,
+        *,
+        threshold: float | None = None,
+        distributed: bool = False,
+        skip: bool = False,
+    ) -> Iterator[Detections]:
+        """Yield the results of `detect`, each as soon as its batch is done.
+
+        Args:
+            images, threshold, distributed: As for `detect`. An iterator is read as it goes.
+            skip: Whether a bad file is skipped even if it is named.
+        """
+        threshold = check_threshold(threshold, self.settings.threshold)
+        if images is None:
+            raise BrgpuError("There is nothing to detect in: images is None.")
+        with worker_group(distributed, self.device) as workers:
+            local = self.to(workers.device)
+            workers.jobs = {"detect": local._detect_each}
+            if not workers.is_leader:
+                workers.serve()
+                return
+            inputs: Iterable[Input] = (
+                Input(source, in_folder or skip) for source, in_folder in expand(images, video=True)
+            )
+            if not isinstance(images, Iterator):  # a missing folder is then named at once
+                inputs = progress(list(inputs), "Detecting")
+            results = (result for _, result in workers.map("detect", inputs, Input.is_video))
+            for found in without_skipped(results):
+                if found.unfinished >= max(threshold, self.settings.sure_score):
+                    log.warning(
+                        "%s: the search ran out of calls with more to find; raise max_calls.",
+                        found.path or "An image",
+                    )
+                yield found.above(threshold)
+
+    def _detect_each(self, inputs: Iterable[tuple[int, Input]]) -> Iterator[tuple[int, object]]:
+        return detect_each(inputs, self.features, self._find_all, self.ranking.images_per_batch)
+
+    def detect_dataset(self, data: Dataset, strategy: Strategy = search) -> list[Detections]:
+        """Return every box that the search reaches in each image, however weak.
+
+        Args:
+            data: The images. Their features are cached on disk.
+            strategy: The search, or another such as the sliding window.
+        """
+        all_maps = progress(self.features.cached(data.images), "Detecting", len(data))
+        pairs = zip(all_maps, data.entries, strict=True)
+        images = (ImageMap(maps[0], entry.size) for maps, entry in pairs)
+        batches = chunks(images, self.ranking.images_per_batch)
+        return [found for batch in batches for found in self._find_all(batch, strategy)]
+
+    def _find_all(self, images: list[ImageMap], strategy: Strategy = search) -> list[Detections]:
+        """Call `find`, on smaller batches if the GPU's memory runs out."""
+
+        def work(batch: list[ImageMap]) -> list[Detections]:
+            return self.find([one.map for one in batch], [one.size for one in batch], strategy)
+
+        return shrinking(work, images, len(images))
+
+    @torch.no_grad()
+    def find(
+        self, maps: list[Tensor], sizes: Sequence[Size], strategy: Strategy = search
     ) -> list[Detections]:
-        """Every box that the search reaches in each image. The features are cached on disk."""
-        maps = progress(self.features.cached(data.images), "Detecting", len(data))
-        found = []
-        for batch in chunks(zip(maps, data.entries, strict=True), self.ranking.images_per_batch):
-            found += self._find_all([(m[0], entry.size) for m, entry in batch], strategy)
-        return found
+        """Search one batch of images whose features are at hand, and return every box reached.
+
+        Args:
+            maps: Each image's map, from `features.extract`.
+            sizes: Each image's original width and height, in pixels.
+            strategy: As for `detect_dataset`.
+        """
+        settings = self.settings
+        with torch.autocast(self.device.type, enabled=False):  # a caller's would coarsen the boxes
+            problem = self.ranking.search_problem([m.to(self.device) for m in maps])
+            leaves = strategy(settings.partition, problem.spaces, problem.score, settings.limits)
+            return collect_detections(problem, leaves, sizes, self.classes, settings)
 
     def evaluate(
         self,
-        data: Dataset | PathLike,
+        data: DatasetLike,
         *,
         split: str | None = None,
         metric: str = "voc07",
@@ -281,7 +322,7 @@ class Detector:
         """Measure the average precision of each class that the dataset has a box of.
 
         Args:
-            data, split: The test set, or its path and split.
+            data, split: The test set, as `train` takes its training set.
             metric: "voc07", "voc10" or "coco".
             unlabelled: Whether images without a label file are "background", or to "skip".
             include_training: Also measure on images that it was trained on. By default they are
@@ -293,9 +334,5 @@ class Detector:
         if not include_training:
             advice = "Give others, or take them in with --include-training (include_training=True)."
             used = self.seen.leave_out(data, self.classes, advice)
-        if left_out := len(data) - len(used):
-            log.warning("Left out %d of %d images, which it was trained on.", left_out, len(data))
-            if self.seen.is_sample:
-                log.warning("This older detector knows only a sample of those; train it again.")
         result = score_detections(self.detect_dataset(used), used, self.classes, metric)
-        return replace(result, left_out=left_out)
+        return replace(result, left_out=len(data) - len(used))

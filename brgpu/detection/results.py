@@ -69,7 +69,7 @@ class Detections:
         return self[self.scores >= threshold]
 
     def record(self) -> dict[str, Any]:
-        """As a JSON-ready row."""
+        """Return its path, time, boxes, scores, labels and calls as JSON-ready values."""
         found = {
             "boxes": self.boxes.tolist(),
             "scores": self.scores.tolist(),
@@ -78,7 +78,7 @@ class Detections:
         return {"path": self.path, "time": self.time, **found, "calls": self.calls}
 
     def draw(self) -> Image:
-        """The image with its boxes, as a PIL image."""
+        """Return the image with its boxes drawn on it, as a PIL image."""
         assert self.image is not None
         return draw_boxes(self.image, self.boxes, self.labels, self.scores)
 
@@ -95,7 +95,7 @@ class Evaluation:
         map: The mean of `ap`.
         ap: Each class's average precision, from 0 to 1.
         calls_per_image: The mean number of sets that were scored.
-        ranked: By class, every detection, best first, judged at an IoU of 0.5.
+        ranked: By class, every detection, best first, right or wrong at an IoU of 0.5.
         images: The number of images that were measured on.
         left_out: The number of further images that were left out, as training images.
     """
@@ -109,20 +109,21 @@ class Evaluation:
     left_out: int = 0
 
     def record(self) -> dict[str, Any]:
-        """As JSON-ready values, with each class's number of boxes and its recall."""
-        return {name: value for name, value in vars(self).items() if name != "ranked"} | {
-            "boxes": {name: r.positives for name, r in self.ranked.items()},
-            "recall": {
-                name: float(r.correct.sum() / r.positives) for name, r in self.ranked.items()
-            },
+        """Return it as JSON-ready values, with each class's number of "boxes" and its "recall"."""
+        record = {name: value for name, value in vars(self).items() if name != "ranked"}
+        record["boxes"] = {name: ranked.positives for name, ranked in self.ranked.items()}
+        record["recall"] = {
+            name: float(ranked.correct.sum() / ranked.positives)
+            for name, ranked in self.ranked.items()
         }
+        return record
 
     def plot(self) -> Image:
-        """Each class's precision against its recall."""
-        curves: dict[str, Any] = {
-            f"{name} {self.ap[name]:.2f}": precision_recall(r.correct, r.positives)[::-1]
-            for name, r in self.ranked.items()
-        }
+        """Return a PIL image of each class's precision against its recall."""
+        curves: dict[str, Any] = {}
+        for name, ranked in self.ranked.items():
+            precision, recall = precision_recall(ranked.correct, ranked.positives)
+            curves[f"{name} {self.ap[name]:.2f}"] = (recall, precision)
         title = f"mAP ({self.metric}) {self.map:.3f}; curves at an IoU of 0.5"
         return line_plot(title, curves, "recall", "precision", style="-")
 
@@ -131,7 +132,10 @@ def score_detections(
     found: Sequence[Detections], data: Dataset, classes: Sequence[str], metric: str
 ) -> Evaluation:
     """Evaluate one `Detections` for each image of `data`."""
-    ranked, calls = rank_detections(found, data, classes), sum(f.calls for f in found) / len(found)
-    coco = metric == "coco"
-    ap = coco_precisions(found, data, classes) if coco else class_precisions(ranked, metric)
-    return Evaluation(metric, sum(ap.values()) / len(ap), ap, calls, ranked, len(found))
+    ranked = rank_detections(found, data, classes)
+    if metric == "coco":
+        ap = coco_precisions(found, data, classes)
+    else:
+        ap = class_precisions(ranked, metric)
+    calls_per_image = sum(one.calls for one in found) / len(found)
+    return Evaluation(metric, sum(ap.values()) / len(ap), ap, calls_per_image, ranked, len(found))

@@ -10,12 +10,13 @@ An image is recognised in one of two ways:
 """
 
 import io
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -50,28 +51,38 @@ _PREVIEW = longest_side(512)
 _ROUGH = 16.0  # the tolerance for a preview that a JPEG decoder scaled
 _DIGEST_BYTES = 16
 
+log = logging.getLogger("brgpu")
+
 
 def _is_frame(image: ImageLike) -> bool:
     return is_path(image) and not is_still_file(image)
 
 
 def _is_resaved(image: ImageLike) -> bool:
-    """Whether an export may compress the image anew."""
+    """Tell whether an export may compress the image anew."""
     if not is_still_file(image):
         return _is_frame(image)
-    with opened(path := os.fspath(image)) as stored:
+    path = os.fspath(image)
+    with opened(path) as stored:
         return stored.format != "PNG" and not reads_alike_everywhere(stored, path)
 
 
-def _digests(image: ImageLike, upright: Image.Image) -> list[bytes]:
-    """The names of an image's coded picture, of its `upright` pixels, and of its export's."""
-    coded = pixels = exported = pixel_digest(upright)
-    if is_still_file(image):
-        coded = identify(os.fspath(image)).digest
-    if _is_resaved(image):
-        upright.save(buffer := io.BytesIO(), "JPEG", quality=95)
-        exported = pixel_digest(Image.open(buffer))
-    return [coded, pixels, exported]
+class _Digests(NamedTuple):
+    """The digests of an image's coded picture, of its upright pixels, and of its export's."""
+
+    coded: bytes
+    pixels: bytes
+    exported: bytes
+
+    @classmethod
+    def of(cls, image: ImageLike, upright: Image.Image) -> "_Digests":
+        pixels = pixel_digest(upright)
+        coded = identify(os.fspath(image)).digest if is_still_file(image) else pixels
+        if not _is_resaved(image):
+            return cls(coded, pixels, exported=pixels)
+        export = io.BytesIO()
+        upright.save(export, "JPEG", quality=95)
+        return cls(coded, pixels, exported=pixel_digest(Image.open(export)))
 
 
 def _thumbnail(upright: Image.Image) -> NDArray[np.float32]:
@@ -91,7 +102,7 @@ def _each(work: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
 class _Record:
     """One training image."""
 
-    digests: list[bytes]
+    digests: _Digests
     thumbnail: NDArray[np.uint8]
     size: list[int]
     boxes: Tensor
@@ -100,19 +111,19 @@ class _Record:
     def of(cls, entry: Entry) -> "_Record":
         upright = load_image(entry.image).to_pil()
         thumbnail = _thumbnail(upright).round().astype(np.uint8)
-        return cls(_digests(entry.image, upright), thumbnail, list(entry.size), entry.boxes)
+        return cls(_Digests.of(entry.image, upright), thumbnail, list(entry.size), entry.boxes)
 
     def has_boxes_of(self, entry: Entry) -> bool:
-        """Whether both have the same boxes, as far as rounding allows, and have any."""
+        """Tell whether both have the same boxes, as far as rounding allows, and have any."""
         if len(self.boxes) != len(entry.boxes) or not len(self.boxes):
             return False
-        own_size = torch.tensor(self.size).tile(2)
+        size = torch.tensor(self.size).tile(2)
         other_size = torch.tensor(entry.size).tile(2)
-        smaller = torch.minimum(own_size, other_size)
+        smaller = torch.minimum(size, other_size)
         pixels_apart = torch.cdist(
-            self.boxes * (smaller / own_size), entry.boxes * (smaller / other_size), p=torch.inf
+            self.boxes * (smaller / size), entry.boxes * (smaller / other_size), p=torch.inf
         )
-        near = pixels_apart <= (0.5 if torch.equal(own_size, other_size) else 1.0)
+        near = pixels_apart <= (0.5 if torch.equal(size, other_size) else 1.0)
         return bool(near.any(0).all() and near.any(1).all())
 
 
@@ -144,8 +155,8 @@ class SeenImages:
         return cls() | cls(list(_each(_Record.of, data.entries)))
 
     def __or__(self, other: "SeenImages") -> "SeenImages":
-        distinct = {record.digests[1]: record for record in self.records + other.records}
-        return SeenImages(list(distinct.values()), self.sampled_files | other.sampled_files)
+        by_pixels = {record.digests.pixels: record for record in self.records + other.records}
+        return SeenImages(list(by_pixels.values()), self.sampled_files | other.sampled_files)
 
     @property
     def is_sample(self) -> bool:
@@ -165,12 +176,13 @@ class SeenImages:
         return {size for size, _ in self.sampled_files}
 
     def _is_sampled(self, image: ImageLike) -> bool:
-        if not is_still_file(image) or (size := os.path.getsize(image)) not in self._sampled_sizes:
+        if not self.sampled_files or not is_still_file(image):
             return False
-        return (size, file_digest(image)[:12]) in self.sampled_files
+        size = os.path.getsize(image)
+        return size in self._sampled_sizes and (size, file_digest(image)[:12]) in self.sampled_files
 
     def _alike(self, upright: Image.Image, tolerance: float) -> list[int]:
-        """The records whose thumbnail is the image's, within `tolerance` in every cell."""
+        """Return the records whose thumbnail is the image's, within `tolerance` in every cell."""
         rows = np.arange(len(self.records))
         for cell, value in enumerate(_thumbnail(upright)):
             rows = rows[abs(self._thumbnails[rows, cell] - value) <= tolerance]
@@ -183,12 +195,12 @@ class SeenImages:
         if not self._alike(preview, _ROUGH):  # which spares most images a full decoding
             return _Match(exact=False)
         upright = load_image(image).to_pil()
-        digests = _digests(image, upright)
+        digests = _Digests.of(image, upright)
         similar = [] if _is_frame(image) else self._alike(upright, _TOLERANCE)
-        return _Match(not self._known.isdisjoint(digests), digests[1], similar)
+        return _Match(not self._known.isdisjoint(digests), digests.pixels, similar)
 
     def holds(self, image: ImageLike) -> bool:
-        """Whether `image` is exactly one of them. A bad file raises `ImageError`."""
+        """Tell whether `image` is exactly one of them. A bad file raises `ImageError`."""
         return self._compare(image).exact
 
     def _match(self, entry: Entry) -> _Match:
@@ -200,15 +212,16 @@ class SeenImages:
         return replace(match, similar=similar)
 
     def recognise(self, data: Dataset, classes: Sequence[str]) -> list[bool]:
-        """For each image of `data`, whether it is one of them. They have boxes of `classes`."""
+        """Tell which images of `data` are among them. They have only the boxes of `classes`."""
         entries = [entry.keep([name in classes for name in entry.names]) for entry in data.entries]
         matches = list(_each(self._match, entries))
-        distinct = {match.digest: match for match in matches if not match.exact}
-        claims = Counter(row for match in distinct.values() for row in match.similar)
+        # A copy counts only if it fits one record, and no other image fits that record.
+        inexact = {match.digest: match for match in matches if not match.exact}
+        claims = Counter(row for match in inexact.values() for row in match.similar)
         return [m.exact or (len(m.similar) == 1 and claims[m.similar[0]] == 1) for m in matches]
 
     def leave_out(self, data: Dataset, classes: Sequence[str], advice: str) -> Dataset:
-        """`data` without these images. If nothing is left to measure, the error gives `advice`."""
+        """Return `data` without these images. If too little is left, the error gives `advice`."""
         seen = self.recognise(data, classes)
         if not any(seen):
             return data
@@ -220,10 +233,17 @@ class SeenImages:
                 f"Of the {len(data)} images to measure on, {sum(seen)} are training images, and "
                 f"the others have no box. {advice}"
             )
+        log.warning(
+            "Left out %d of %d images to measure on: they are training images.",
+            sum(seen),
+            len(data),
+        )
+        if self.is_sample:
+            log.warning("This older detector knows only a sample of those; train it again.")
         return rest
 
     def bundle(self) -> Bundle:
-        """Its records. The sampled files are stored by its owner."""
+        """Return its records. The detector stores the sampled files."""
         digests = b"".join(digest for record in self.records for digest in record.digests)
         tensors = {
             "digests": torch.tensor(np.frombuffer(digests, np.uint8)),
@@ -240,11 +260,12 @@ class SeenImages:
         tensors = bundle.to(torch.device("cpu")).tensors
         if not len(tensors["counts"]):
             return cls()
-        rows = zip(
-            tensors["digests"].numpy().view(f"V{_DIGEST_BYTES}").reshape(-1, 3).tolist(),
+        digests = tensors["digests"].numpy().view(f"V{_DIGEST_BYTES}").reshape(-1, 3).tolist()
+        records = map(
+            _Record,
+            map(_Digests._make, digests),
             tensors["thumbnails"].numpy(),
             tensors["sizes"].tolist(),
             tensors["boxes"].split(tensors["counts"].tolist()),
-            strict=True,
         )
-        return cls([_Record(*row) for row in rows])
+        return cls(list(records))

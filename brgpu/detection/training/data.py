@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from brgpu.datasets.dataset import Dataset
-from brgpu.detection.arguments import Images, check_classes, check_dataset
+from brgpu.detection.arguments import check_classes, check_dataset
 from brgpu.detection.features import Features
 from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import BACKGROUND
 from brgpu.detection.training.targets import Targets
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import ImageLike, InputImage, expand, in_background
+from brgpu.images.load import ImageLike, ImagesLike, InputImage, expand, in_background
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.cache import cache_folder
@@ -58,7 +58,7 @@ class DetectorDataModule(pl.LightningDataModule):
         *,
         split: str | None = None,
         classes: Sequence[str] | None = None,
-        background: Images | None = None,
+        background: ImagesLike | None = None,
         val: Dataset | PathLike | None = None,
         val_split: str | None = None,
     ) -> None:
@@ -89,10 +89,7 @@ class DetectorDataModule(pl.LightningDataModule):
         """Keep these training images out of the validation set."""
         if self.val is None:
             return
-        count = len(self.val)
         self.val = seen.leave_out(self.val, self.data.classes, "Give other images as val, or none.")
-        if left_out := count - len(self.val):
-            log.warning("Left out %d of %d validation images: it trains on them.", left_out, count)
 
     def background(self, seed: int) -> list[ImageLike]:
         """Some unlabelled photos. A file that was named must be readable, and so must some."""

@@ -1,5 +1,6 @@
 """`Detector.train`: the Lightning module under a quiet `Trainer`."""
 
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -7,13 +8,12 @@ import pytorch_lightning as pl
 import torch
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 
-from brgpu.datasets.dataset import Dataset
+from brgpu.detection.arguments import DatasetLike
 from brgpu.detection.detector import Detector
 from brgpu.detection.training.data import DetectorDataModule
 from brgpu.detection.training.module import DetectorModule
 from brgpu.errors import BrgpuError
 from brgpu.progress import progress
-from brgpu.storage.atomic import PathLike
 
 
 class _Bar(pl.Callback):
@@ -28,7 +28,8 @@ class _Bar(pl.Callback):
         next(self.ticks, None)
 
 
-def _fit(module: DetectorModule, feed: DetectorDataModule, device: torch.device) -> Detector:
+def _fit(module: DetectorModule, data: DetectorDataModule, device: torch.device) -> Detector:
+    """Train on one device, leaving no logs or checkpoints."""
     pl.Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
@@ -40,29 +41,35 @@ def _fit(module: DetectorModule, feed: DetectorDataModule, device: torch.device)
         enable_model_summary=False,
         callbacks=[_Bar()],
         plugins=[LightningEnvironment()],  # one process, even inside a SLURM job
-    ).fit(module, datamodule=feed)
+    ).fit(module, datamodule=data)
     return module.detector
 
 
-def train(
-    data: Dataset | PathLike, feeding: dict[str, Any], device: torch.device, options: dict[str, Any]
+def fit_best(
+    data: DatasetLike,
+    data_options: Mapping[str, Any],
+    device: torch.device,
+    options: Mapping[str, Any],
 ) -> Detector:
-    """Train on one device, leaving no logs or checkpoints. `feeding` is for the data module."""
-    grid = [{"c": c} for c in options["c"]] if isinstance(options.get("c"), list | tuple) else [{}]
-    if not grid or (len(grid) > 1 and feeding["val"] is None):
+    """Train a detector, or one for each value in a list `c`, and return the best on `val`."""
+    candidates = [dict(options)]
+    if isinstance(options.get("c"), list | tuple):
+        candidates = [{**options, "c": c} for c in options["c"]]
+    if not candidates or (len(candidates) > 1 and data_options["val"] is None):
         raise BrgpuError(
             "To choose among several values of c, give them and a validation set as val=."
         )
-    first = DetectorModule(**options | grid[0])
-    feed = DetectorDataModule(data, **feeding)
-    detector = _fit(first, feed, device)
-    if (held_out := feed.val) is None or len(grid) == 1:
-        return detector
-    shared: dict[str, Any] = options | {"vocabulary": detector.features}
-    others = (_fit(DetectorModule(**shared | choice), feed, device) for choice in grid[1:])
+    module = DetectorModule(**candidates[0])  # which checks the options before any data is read
+    data_module = DetectorDataModule(data, **data_options)
+    first = _fit(module, data_module, device)
+    val = data_module.val
+    if val is None or len(candidates) == 1:
+        return first
+    modules = (DetectorModule(**more | {"vocabulary": first.features}) for more in candidates[1:])
+    rest = (_fit(module, data_module, device) for module in modules)
 
-    def quality(candidate: Detector) -> float:
+    def quality(detector: Detector) -> float:
         # The data module has left out the training images already.
-        return candidate.evaluate(held_out, metric="voc10", include_training=True).map
+        return detector.evaluate(val, metric="voc10", include_training=True).map
 
-    return max(chain([detector], others), key=quality)
+    return max(chain([first], rest), key=quality)
