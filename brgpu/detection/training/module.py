@@ -148,6 +148,13 @@ class DetectorModule(pl.LightningModule):
         batches = self.learner.batches(self._ranks, self._epochs)
         return ((batch, after is None) for batch, after in pairwise(chain(batches, [None])))
 
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if not self.trainer.training:
+            return batch  # images are read on the CPU
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
     def training_step(self, batch: tuple[Any, bool], step: int) -> None:
         optimisers = own if isinstance(own := self.optimizers(), list) else [own]
         learner = self.learner
