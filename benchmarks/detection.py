@@ -3,7 +3,7 @@
 import brgpu
 from benchmarks.harness import Row
 from brgpu.datasets.scenes import make_scenes
-from brgpu.detection.sliding_window import slide
+from brgpu.detection.search import slide
 
 
 def detection(device, work):

@@ -5,8 +5,7 @@ import time
 from typing import Any
 
 from brgpu.detection.families import to_stored
-from brgpu.detection.search import search
-from brgpu.detection.sliding_window import slide
+from brgpu.detection.search import search, slide
 from brgpu.experiments.study import Study, percent
 from brgpu.experiments.trials import settings_for, summarise, train, trial
 from brgpu.pictures.plots import bar_plot

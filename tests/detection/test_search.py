@@ -6,8 +6,7 @@ import torch
 
 from brgpu.detection.overlap import max_overlap, min_overlap
 from brgpu.detection.partition import SCHEMES, make_partition, make_space
-from brgpu.detection.search import Limits, search
-from brgpu.detection.sliding_window import slide
+from brgpu.detection.search import Limits, search, slide
 
 SPACES = make_space(
     torch.tensor([[500.0, 375], [200, 300], [40, 40]]), torch.tensor([[50, 0.4, 2.5]] * 3)
