@@ -1,7 +1,7 @@
 """One pass over a collection, shared out among the processes that `torchrun` started.
 
-Rank 0 leads: it deals out items a chunk at a time, and gets the results back in order, so it sees
-what one process would. The others only serve, and write nothing.
+Rank 0 leads: it deals out items a round at a time, and gets the results back in order, so it sees
+what one process would. The other ranks only serve, and write nothing.
 """
 
 import os
@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,112 +24,162 @@ T = TypeVar("T")
 Job = Callable[[Iterable[tuple[int, Any]]], Iterator[tuple[int, Any]]]
 
 _PATIENCE = timedelta(days=2)  # the leader may walk a slow drive; a dead rank is noticed at once
+_BATCHES_PER_ROUND = 4  # for each rank
 
 
-class WorkerGroup:
-    """The processes of one job. Without a `group`, it is this one alone."""
+class _Numbered(NamedTuple):
+    """An item, or one of its results, with the item's place among all items."""
 
-    def __init__(self, device: torch.device, group: Any = None) -> None:
-        self.device, self._group = device, group
-        self.size: int = dist.get_world_size(group) if group else 1
-        self.is_leader: bool = not group or dist.get_rank(group) == 0
-        self.jobs: Mapping[str, Job] = {}
-
-    def _deal(self, orders: list[Any] | None) -> Any:
-        own: list[Any] = [None]
-        with _explained():
-            dist.scatter_object_list(own, orders, group=self._group, src=0)
-        return own[0]
-
-    def _work(self, name: str, share: list[tuple[int, Any]]) -> list[Any]:
-        done: list[tuple[float, Any]] = []
-        try:
-            done.extend(self.jobs[name](share))
-        except Exception as error:  # the others are waiting for this rank's answer
-            known = isinstance(error, BrgpuError | OSError)
-            failure = _Failure(error if known else RuntimeError(traceback.format_exc()))
-            done.append((done[-1][0] if done else -1, failure))
-        return self._gather(done)
-
-    def _gather(self, done: list[Any]) -> list[Any]:
-        results: list[Any] = [None] * self.size
-        with _explained():
-            dist.gather_object(done, results if self.is_leader else None, group=self._group, dst=0)
-        return results
-
-    def share(self, value: T) -> T:
-        """The leader's `value`, for every rank. The others get None if the leader fails first."""
-        return self._deal([value] * self.size if self.is_leader else None) if self._group else value
-
-    def serve(self) -> None:
-        """Do the leader's orders until it is done."""
-        while order := self._deal(None):
-            self._work(*order)
-
-    def refuse(self, error: Exception) -> NoReturn:
-        """In place of `serve`: answer the leader's orders with `error`, and then raise it here."""
-        while self._deal(None):
-            self._gather([(-1, _Failure(error))])
-        raise error
-
-    def _rounds(self, items: Iterable[Any], heavy: Callable[[Any], bool]) -> Iterator[list[Any]]:
-        """Numbered items, the heavy ones first, and at most one of those for each rank."""
-        few: list[Any] = []
-        many: list[Any] = []
-        for pair in enumerate(items):
-            (few if heavy(pair[1]) else many).append(pair)
-            if len(few) == self.size or len(many) == 4 * batch_size(self.device) * self.size:
-                yield few + many
-                few, many = [], []
-        yield few + many
-
-    def map(
-        self, name: str, items: Iterable[Any], heavy: Callable[[Any], bool] = lambda _: False
-    ) -> Iterator[tuple[int, Any]]:
-        """For the leader: a job's results, each after its item's place among `items`."""
-        if not self._group:
-            yield from self.jobs[name](enumerate(items))
-            return
-        for chunk in self._rounds(items, heavy):
-            shares = (
-                sorted(chunk[r :: self.size], key=lambda pair: pair[0]) for r in range(self.size)
-            )
-            own = self._deal([(name, share) for share in shares])
-            results = (pair for part in self._work(*own) for pair in part)
-            for number, result in sorted(results, key=lambda pair: pair[0]):
-                if isinstance(result, _Failure):
-                    raise result.error
-                yield number, result
+    number: int
+    value: Any
 
 
-class _Failure:
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+class _Order(NamedTuple):
+    """One rank's part of a round: the name of a job, and the items to give it."""
+
+    job: str
+    items: list[_Numbered]
+
+
+class _Failure(NamedTuple):
+    """An error on its way to the leader, in the place of a result."""
+
+    error: Exception
 
 
 class _RankLost(BrgpuError):
-    pass
+    """Another process has died, so no more can be sent or received."""
+
+
+def _in_order(numbered: Iterable[_Numbered]) -> list[_Numbered]:
+    return sorted(numbered, key=lambda item: item.number)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _noticing_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         raise _RankLost("Another process of this job has failed; run it again to go on.") from error
 
 
+class WorkerGroup:
+    """The processes that work together. Without a `group`, it is this one alone.
+
+    Attributes:
+        device: This process's device.
+        size: The number of processes.
+        is_leader: Whether this one calls `map`. The others call `serve`.
+        jobs: What this one can do, by name. Every process sets the same names.
+    """
+
+    def __init__(self, device: torch.device, group: "dist.ProcessGroup | None" = None) -> None:
+        self.device = device
+        self._group = group
+        self.size: int = dist.get_world_size(group) if group else 1
+        self.is_leader: bool = not group or dist.get_rank(group) == 0
+        self.jobs: Mapping[str, Job] = {}
+
+    def share(self, value: T) -> T:
+        """Give the leader's `value` to every rank. They get None if the leader fails first."""
+        if not self._group:
+            return value
+        return self._scatter([value] * self.size if self.is_leader else None)
+
+    def map(
+        self, name: str, items: Iterable[Any], heavy: Callable[[Any], bool] = lambda _: False
+    ) -> Iterator[tuple[int, Any]]:
+        """On the leader, run a job on all ranks, and yield its results in the order of the items.
+
+        Args:
+            name: A key of `jobs`.
+            items: Anything that can be pickled.
+            heavy: Whether an item, such as a video, is a round's work for a rank by itself.
+
+        Yields:
+            An item's place among `items`, and one of its results.
+        """
+        if not self._group:
+            yield from self.jobs[name](enumerate(items))
+            return
+        for dealt in self._rounds(items, heavy):
+            orders = [_Order(name, _in_order(dealt[r :: self.size])) for r in range(self.size)]
+            results = self._gather(self._run(self._scatter(orders)))
+            for result in _in_order(results):
+                if isinstance(result.value, _Failure):
+                    raise result.value.error
+                yield result
+
+    def serve(self) -> None:
+        """On any other rank, carry out the leader's orders until it is done."""
+        while order := self._scatter(None):
+            self._gather(self._run(order))
+
+    def refuse(self, error: Exception) -> NoReturn:
+        """In place of `serve`: answer the leader's orders with `error`, and then raise it here."""
+        while self._scatter(None):
+            self._gather([_Numbered(-1, _Failure(error))])
+        raise error
+
+    def _rounds(
+        self, items: Iterable[Any], heavy: Callable[[Any], bool]
+    ) -> Iterator[list[_Numbered]]:
+        """Cut the items into rounds. Heavy ones come first, so no rank is dealt two of them."""
+        most_light = _BATCHES_PER_ROUND * batch_size(self.device) * self.size
+        heavy_items: list[_Numbered] = []
+        light_items: list[_Numbered] = []
+        for number, item in enumerate(items):
+            kind = heavy_items if heavy(item) else light_items
+            kind.append(_Numbered(number, item))
+            if len(heavy_items) == self.size or len(light_items) == most_light:
+                yield heavy_items + light_items
+                heavy_items.clear()
+                light_items.clear()
+        yield heavy_items + light_items
+
+    def _run(self, order: _Order) -> list[_Numbered]:
+        """Do this rank's part. An error becomes its last result, since the others are waiting."""
+        results: list[_Numbered] = []
+        try:
+            for number, value in self.jobs[order.job](order.items):
+                results.append(_Numbered(number, value))
+        except (BrgpuError, OSError) as error:
+            failure = _Failure(error)
+        except Exception:
+            failure = _Failure(RuntimeError(traceback.format_exc()))
+        else:
+            return results
+        return [*results, _Numbered(results[-1].number if results else -1, failure)]
+
+    def _scatter(self, values: list[Any] | None) -> Any:
+        """Receive this rank's one of the `values` that the leader gives."""
+        received: list[Any] = [None]
+        with _noticing_lost_ranks():
+            dist.scatter_object_list(received, values, group=self._group, src=0)
+        return received[0]
+
+    def _gather(self, results: list[_Numbered]) -> list[_Numbered]:
+        """Send results to the leader, which gets those of all ranks. The others get none."""
+        by_rank: list[list[_Numbered]] = [[]] * self.size
+        with _noticing_lost_ranks():
+            dist.gather_object(
+                results, by_rank if self.is_leader else None, group=self._group, dst=0
+            )
+        return [result for part in by_rank for result in part]
+
+
 def _launch(device: Device) -> torch.device:
+    """Join the other processes that `torchrun` started, and return this one's device."""
     from lightning_fabric import Fabric
     from lightning_fabric.strategies.ddp import DDPStrategy
 
     if "LOCAL_WORLD_SIZE" not in os.environ:
         raise BrgpuError("To run on several processes, start the program with torchrun.")
-    here = int(os.environ["LOCAL_WORLD_SIZE"])
+    on_this_node = int(os.environ["LOCAL_WORLD_SIZE"])
     fabric = Fabric(
         accelerator=choose_device(device).type,
-        devices=here,
-        num_nodes=int(os.environ["WORLD_SIZE"]) // here,
+        devices=on_this_node,
+        num_nodes=int(os.environ["WORLD_SIZE"]) // on_this_node,
         strategy=DDPStrategy(process_group_backend="gloo", timeout=_PATIENCE),
     )
     fabric.launch()
@@ -138,19 +188,20 @@ def _launch(device: Device) -> torch.device:
 
 @contextmanager
 def worker_group(distributed: bool, device: Device) -> Iterator[WorkerGroup]:
-    """This process alone or, if `distributed`, all that were started with it, each on its card."""
+    """Give this process alone or, if `distributed`, all that were started with it."""
     if not distributed:
         yield WorkerGroup(choose_device(device))
         return
-    own = choose_device(device) if dist.is_initialized() else _launch(device)
-    workers = WorkerGroup(own, group := dist.new_group(backend="gloo", timeout=_PATIENCE))
-    whole = True
+    local_device = choose_device(device) if dist.is_initialized() else _launch(device)
+    group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    workers = WorkerGroup(local_device, group)
+    all_alive = True
     try:
         yield workers
     except (_RankLost, KeyboardInterrupt):
-        whole = False
+        all_alive = False
         raise
     finally:
-        if workers.is_leader and whole:
-            workers.share(None)  # sends the others home
+        if workers.is_leader and all_alive:
+            workers.share(None)  # this ends the others' `serve`
         dist.destroy_process_group(group)

@@ -39,7 +39,16 @@ def learn_planes(
     rate: float = 0.002,
     ridge: float = 1.0,
 ) -> Tensor:
-    """(N, d) centred points and (N, C) class flags -> (BITS, d) planes through the origin."""
+    """Learn (BITS, d) planes through the origin, whose sides tell the classes apart.
+
+    Args:
+        z: (N, d) centred points.
+        labels: (N, C) flags for the user's classes, if there are any.
+        seed: For the first planes, the clusters and the batches.
+        rounds: How often the classifiers on the bits are solved for anew.
+        steps, rate: The number and size of Adam's steps on the planes in each round.
+        ridge: The classifiers' regularisation, for each bit.
+    """
     generator = torch.Generator().manual_seed(seed)
     count, dims = z.shape
     z = F.normalize(z, dim=1) * dims**0.5
@@ -48,7 +57,8 @@ def learn_planes(
     clusters = max(2, min(64, count // 32))
     nearest = pq_assign(z[:, None], kmeans(z[:, None], clusters, seed=seed))[:, 0]
     flags = F.one_hot(nearest.long(), clusters).float()
-    flags = flags if labels is None else torch.cat([labels.float(), 0.25 * flags], 1)
+    if labels is not None:
+        flags = torch.cat([labels.float(), 0.25 * flags], 1)
     targets = flags - flags.mean(0)
     optimiser = torch.optim.Adam([planes], lr=rate)
     for _ in range(rounds):
@@ -61,7 +71,7 @@ def learn_planes(
             with torch.enable_grad():
                 rows = torch.randperm(count, generator=generator)[:1024].to(z.device)
                 smooth = torch.tanh(2 * z[rows] @ F.normalize(planes, dim=1).T)
-                bits = smooth + (smooth.sign() - smooth).detach()
+                bits = smooth + (smooth.sign() - smooth).detach()  # signs, with tanh's gradient
                 optimiser.zero_grad()
                 F.mse_loss(bits @ classifiers, targets[rows]).backward()
                 optimiser.step()
@@ -91,13 +101,12 @@ class PiCoDes(Fitted):
         pca = PCA.fit(x, 512)
         # Halfway to white: the first few components would otherwise decide every bit.
         pca.axes *= (pca.variances + 1e-6 * pca.variances[0] + 1e-20)[:, None] ** -0.25
-        planes = learn_planes(
-            torch.cat([pca.encode(part) for part in x.split(1024)]), labels, seed=seed
-        )
+        components = torch.cat([pca.encode(part) for part in x.split(1024)])
+        planes = learn_planes(components, labels, seed=seed)
         bundle = Bundle(
             {"name": "picodes", "dim": BITS}, {"mean": pca.mean, "axes": pca.axes, "planes": planes}
         )
-        bundle.put("base", base.bundle)
+        bundle.put("base", base.record())
         return cls(bundle, base.device)
 
     def fit_size(self, size: Size) -> Size:
@@ -105,8 +114,9 @@ class PiCoDes(Fitted):
 
     def binarise(self, x: Tensor) -> Tensor:
         """(B, D) `bow` vectors -> (B, 2048) of +-1/sqrt(2048)."""
-        mean, axes, planes = (self.bundle.tensors[name] for name in ("mean", "axes", "planes"))
-        return torch.where(inner(inner(x - mean, axes), planes) > 0, 1.0, -1.0) / BITS**0.5
+        tensors = self.bundle.tensors
+        components = inner(x - tensors["mean"], tensors["axes"])
+        return torch.where(inner(components, tensors["planes"]) > 0, 1.0, -1.0) / BITS**0.5
 
     def encode(self, images: Tensor) -> Tensor:
         return self.binarise(self._base.encode(images))

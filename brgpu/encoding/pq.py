@@ -13,11 +13,12 @@ from brgpu.progress import progress
 
 
 def paper_width(dim: int) -> int:
-    """Dimensions to a byte: 4 for histograms, and 8 for Fisher vectors."""
+    """How many dimensions share a byte in the paper: 4 of a histogram, 8 of a Fisher vector."""
     return 4 if dim <= 2**16 else 8
 
 
 def _parts(x: Tensor, width: int) -> Tensor:
+    """(..., D) -> (..., M, width), padded with zeros."""
     return F.pad(x.float(), (0, -x.shape[-1] % width)).unflatten(-1, (-1, width))
 
 
@@ -41,11 +42,11 @@ class ProductQuantiser:
         """Learn `count` centroids for every `width` columns of (N, D) x, `max_bytes` at a time."""
         columns = width * max(1, max_bytes // (4 * len(x) * width))
         blocks = progress(x.split(columns, 1), "Learning codes")
-        return cls(
-            torch.cat(
-                [kmeans(_parts(b, width), count, seed=seed, iterations=iterations) for b in blocks]
-            )
-        )
+        centroids = [
+            kmeans(_parts(block, width), count, seed=seed, iterations=iterations)
+            for block in blocks
+        ]
+        return cls(torch.cat(centroids))
 
     def encode(self, x: Tensor) -> Tensor:
         """(N, D) -> (N, M) uint8."""

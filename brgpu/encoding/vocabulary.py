@@ -9,25 +9,32 @@ from brgpu.encoding.kmeans import kmeans
 from brgpu.kernels.nearest_word import nearest_word
 from brgpu.storage.bundle import Bundle
 
-# The CPU's shortcut, for vocabularies over twice their sum: see docs/performance.md for how often
-# it finds the very nearest word.
-_CELLS, _LISTED = 256, 384
+# With a large vocabulary, the CPU finds a descriptor's nearest centre, and then tries only the
+# words listed for it. docs/performance.md says how often that finds the very nearest word.
+_CENTRES = 256
+_LISTED = 384
 
 
-def _bytes(x: Tensor) -> Tensor:
+def _to_int8(x: Tensor) -> Tensor:
     return x.round().to(torch.int8)
 
 
 def _cluster(descriptors: Tensor, count: int, seed: int) -> Tensor:
     def assign(x: Tensor, centroids: Tensor) -> Tensor:
-        return nearest_word(x[:, 0], _bytes(centroids[0]))[:, None]
+        return nearest_word(x[:, 0], _to_int8(centroids[0]))[:, None]
 
-    return _bytes(kmeans(descriptors[:, None], count, seed=seed, assign=assign)[0])
+    return _to_int8(kmeans(descriptors[:, None], count, seed=seed, assign=assign)[0])
 
 
 @dataclass
 class Vocabulary:
-    """(K, D) int8 `words`. A large one has `centres`, each with the words likeliest near it."""
+    """Visual words, and for a large vocabulary a shortcut to the nearest one.
+
+    Attributes:
+        words: (K, D) int8.
+        centres: (C, D) int8, a coarser clustering of the descriptors.
+        lists: (C, L) int32: for each centre, the words likeliest to be nearest round it.
+    """
 
     words: Tensor
     centres: Tensor | None = None
@@ -37,11 +44,11 @@ class Vocabulary:
     def fit(cls, descriptors: Tensor, count: int, *, seed: int = 0) -> "Vocabulary":
         """Learn `count` words from (N, D) int8 descriptors."""
         words = _cluster(descriptors, count, seed)
-        if count <= 2 * (_CELLS + _LISTED):
+        if count <= 2 * (_CENTRES + _LISTED):
             return cls(words)
-        centres = _cluster(descriptors, _CELLS, seed)
+        centres = _cluster(descriptors, _CENTRES, seed)
         pairs = nearest_word(descriptors, centres).long() * count + nearest_word(descriptors, words)
-        votes = torch.bincount(pairs, minlength=_CELLS * count).view(_CELLS, count)
+        votes = torch.bincount(pairs, minlength=_CENTRES * count).view(_CENTRES, count)
         # Words that no sample voted for follow by their distance from the centre.
         rank = votes - torch.cdist(centres.float(), words.float()) / 4096
         return cls(words, centres, rank.topk(_LISTED).indices.sort().values.int())
@@ -52,5 +59,5 @@ class Vocabulary:
         return nearest_word(flat, self.words, self.centres, self.lists).view(descriptors.shape[:-1])
 
     def bundle(self) -> Bundle:
-        """Its state; `Vocabulary(**bundle.tensors)` restores it."""
+        """Return its state. `Vocabulary(**bundle.tensors)` restores it."""
         return Bundle({}, {name: value for name, value in vars(self).items() if value is not None})

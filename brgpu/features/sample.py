@@ -1,5 +1,6 @@
 """Random descriptors from a collection, to fit a vocabulary or a mixture on."""
 
+import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
@@ -15,22 +16,22 @@ from brgpu.progress import progress
 
 
 def shuffled(sources: Sequence[ImageLike], seed: int) -> list[ImageLike]:
-    """`sources` in a random order."""
+    """Return `sources` in a random order."""
     return random.Random(seed).sample(list(sources), len(sources))
 
 
 def sample_results(
     extract: Extract, sources: Sequence[ImageLike], fit: Fit, device: torch.device, images: int
 ) -> list[Tensor]:
-    """What `extract` gives for the first `images` of `sources` that can be read."""
+    """Return what `extract` gives for the first `images` of `sources` that can be read."""
     errors: list[ImageError] = []
 
     def readable() -> Iterable[Tensor]:
         for result in extract_stream(extract, sources, fit, device):
             if isinstance(result, ImageError):
                 errors.append(result)
-            elif not result[0].drawn:
-                yield result[1]
+            elif not result.photo.drawn:
+                yield result.output
 
     samples = list(
         progress(islice(readable(), images), "Sampling features", min(images, len(sources)))
@@ -50,13 +51,13 @@ def sample_descriptors(
     images: int,
     seed: int,
 ) -> Tensor:
-    """About (count, D) descriptors, from the first `images` of `sources` that can be read."""
+    """Draw about (count, D) descriptors from the first `images` of `sources` that can be read."""
     generator = torch.Generator().manual_seed(seed)
-    each = -(-count // max(1, min(images, len(sources))))
+    per_image = math.ceil(count / max(1, min(images, len(sources))))
 
     def pick(batch: Tensor) -> Tensor:
         flat = torch.cat([grid.flatten(1, 2) for grid in grids(batch)], 1)
-        size = min(each, flat.shape[1])
+        size = min(per_image, flat.shape[1])
         return flat[:, torch.randint(flat.shape[1], (size,), generator=generator).to(device)]
 
     return torch.cat(sample_results(pick, sources, fit, device, images))
