@@ -15,6 +15,7 @@ from benchmarks.harness import as_line, compare
 from benchmarks.limits import peak
 from brgpu.devices import choose_device
 
+#: The module of each job. A job is a function of a device and a working folder that yields `Row`s.
 JOBS = {
     "limits": "limits",
     **dict.fromkeys(["chi2", "words", "pq", "svm"], "ops"),
@@ -45,9 +46,8 @@ def run(names, device):
         with tempfile.TemporaryDirectory() as work:
             os.environ["BRGPU_CACHE"] = str(Path(work, "cache"))
             try:
-                for row in getattr(import_module(f"benchmarks.{JOBS[name]}"), name)(
-                    device, Path(work)
-                ):
+                job = getattr(import_module(f"benchmarks.{JOBS[name]}"), name)
+                for row in job(device, Path(work)):
                     report["rows"].append(compare(row, device, peak))
                     print(as_line(report["rows"][-1]), flush=True)
             except ImportError as error:

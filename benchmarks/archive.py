@@ -32,13 +32,16 @@ def _fill(folder, image, numbers):
         for bit in range(18):
             x, y = 8 * (bit % 6), 8 * (bit // 6)
             image.paste("white" if n >> bit & 1 else "black", (x, y, x + 8, y + 8))
-        (own := folder / f"{n // 200:04}").mkdir(parents=True, exist_ok=True)
-        image.save(own / f"IMG_{n:06}.jpg")
+        subfolder = folder / f"{n // 200:04}"
+        subfolder.mkdir(parents=True, exist_ok=True)
+        image.save(subfolder / f"IMG_{n:06}.jpg")
 
 
 def archive(device, work):
     """Not run by default: it takes minutes."""
-    paths, folder, runs = photos(work / "sample", 8), work / "archive", []
+    paths = photos(work / "sample", 8)
+    folder = work / "archive"
+    runs = []
     make_encoder("bow300", paths, device).save(work / "encoder")
     for start, stop in ((0, 10), (10, 10_000), (10_000, 100_000)):  # the first only warms up
         _fill(folder, Image.open(paths[0]).resize((48, 48)), range(start, stop))
@@ -69,12 +72,12 @@ def video(device, work):
     import av
 
     stills = [Image.open(path) for path in photos(work, 4, (1280, 720))]
-    with av.open(path := str(work / "clip.mp4"), "w") as container:
+    path = str(work / "clip.mp4")
+    with av.open(path, "w") as container:
         stream = container.add_stream("mpeg4", rate=25, width=1280, height=720)
         for i in range(500):
-            container.mux(
-                stream.encode(av.VideoFrame.from_image(stills[i // 125].rotate(i % 125 / 20)))
-            )
+            image = stills[i // 125].rotate(i % 125 / 20)
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
 
     def script():
@@ -90,7 +93,8 @@ def video(device, work):
 
 
 def export(device, work):
-    paths, names = photos(work / "photos", 20), count()
+    paths = photos(work / "photos", 20)
+    names = count()
     boxes = torch.tensor([[10.0, 20, 200, 300]] * 5)
     for size in (20, 2000):
         data = brgpu.Dataset(paths, [boxes] * 20, [["a"] * 5] * 20).subset(
@@ -98,7 +102,8 @@ def export(device, work):
         )
 
         def copy(data=data):
-            (folder := work / str(next(names))).mkdir()
+            folder = work / str(next(names))
+            folder.mkdir()
             for i, image in enumerate(data.images):
                 shutil.copyfile(image, folder / f"{i}.jpg")
 

@@ -36,23 +36,30 @@ def cold(device, work):
         "an empty Typer app",
         python("-c", _EMPTY_APP),
     )
-    paths, bare = photos(work / "photos", 8), python("-c", "import torch")
+    paths = photos(work / "photos", 8)
     brgpu.Index.build(paths, work / "index", device=device)
     data = brgpu.Dataset(paths, [[[50, 50, 300, 300]]] * len(paths), [["thing"]] * len(paths))
     brgpu.Detector.train(data, device=device).save(work / "model")
-    for job, args, name, peer in (
-        (
-            "search` by words",
-            ("search", work / "index", "a dog"),
-            "loading its text model",
-            python("-c", _TEXT_MODEL),
-        ),
-        ("detect`, one photo", ("detect", work / "model", paths[0]), "`import torch`", bare),
-        (
-            "index`, nothing new",
-            ("index", work / "photos", "--out", work / "index"),
-            "`import torch`",
-            bare,
-        ),
-    ):
-        yield Row(f"`brgpu {job}", python("-m", "brgpu", *args, "--device", device), name, peer)
+
+    def command(*args):
+        return python("-m", "brgpu", *args, "--device", device)
+
+    import_torch = python("-c", "import torch")
+    yield Row(
+        "`brgpu search` by words",
+        command("search", work / "index", "a dog"),
+        "loading its text model",
+        python("-c", _TEXT_MODEL),
+    )
+    yield Row(
+        "`brgpu detect`, one photo",
+        command("detect", work / "model", paths[0]),
+        "`import torch`",
+        import_torch,
+    )
+    yield Row(
+        "`brgpu index`, nothing new",
+        command("index", work / "photos", "--out", work / "index"),
+        "`import torch`",
+        import_torch,
+    )

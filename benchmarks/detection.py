@@ -7,7 +7,8 @@ from brgpu.detection.search import slide
 
 
 def detection(device, work):
-    known, unseen = make_scenes(work / "known", 60), make_scenes(work / "unseen", 64, seed=1)
+    known = make_scenes(work / "known", 60)
+    unseen = make_scenes(work / "unseen", 64, seed=1)
     for ranker in ("anchor", "chi2"):
         trained = []
 

@@ -20,13 +20,11 @@ from brgpu.kernels.linear import fastest_dtype
 
 
 def _batch(device, work):
+    """Return some photos' paths, their pixels and, for the CPU's peers, their grey levels."""
     paths = photos(work, 64 if device.type == "cuda" else 4)
     images = torch.stack([load_image(path).pixels for path in paths]).to(device)
-    return (
-        paths,
-        images,
-        (to_grey(images / 255)[:, 0].cpu().numpy() if device.type == "cpu" else None),
-    )
+    greys = to_grey(images / 255)[:, 0].numpy() if device.type == "cpu" else None
+    return paths, images, greys
 
 
 def _threaded(function, items):
@@ -42,7 +40,8 @@ def _cosine(ours, theirs):
 
 def phow(device, work):
     _, images, greys = _batch(device, work)
-    sift, amount = brgpu.DenseSIFT(), (len(images), "images")
+    sift = brgpu.DenseSIFT()
+    amount = len(images), "images"
     name = f"PHOW, {len(images)} x 500 x 375, float32"
     if greys is not None:
         yield Row(
@@ -70,12 +69,10 @@ def _root_sift(grey):
     descriptors, frames = vlfeat.phow(grey)
     descriptors = 254 * np.sqrt(descriptors / np.maximum(descriptors.sum(1, keepdims=True), 1e-9))
     x, y = ((frames[:, :2] + 0.5) / grey.shape[::-1]).T
-    stripes, quadrants = (y >= 1 / 3) * 1 + (y >= 2 / 3), 2 * (y >= 0.5) + (x >= 0.5)
-    return descriptors.astype(np.float32), [
-        y >= 0,
-        *(stripes == i for i in range(3)),
-        *(quadrants == i for i in range(4)),
-    ]
+    stripes = np.digitize(y, [1 / 3, 2 / 3])
+    quadrants = 2 * (y >= 0.5) + (x >= 0.5)
+    regions = [y >= 0, *(stripes == i for i in range(3)), *(quadrants == i for i in range(4))]
+    return descriptors.astype(np.float32), regions
 
 
 def bow(device, work):
@@ -113,9 +110,8 @@ def fisher(device, work):
 
     def peer():
         codes = []
-        for descriptors, regions in _threaded(
-            _root_sift, greys
-        ):  # its encoder has threads of its own
+        # VLFeat's Fisher encoder has threads of its own.
+        for descriptors, regions in _threaded(_root_sift, greys):
             points = descriptors @ (model.basis.T * model.scale) + model.shift
             codes.append(
                 np.ravel(
@@ -140,7 +136,8 @@ def fisher(device, work):
 def siglip(device, work):
     from transformers import SiglipImageProcessor, SiglipVisionModel
 
-    encoder = make_encoder(folder := pretrained("siglip", work), [], device)
+    folder = pretrained("siglip", work)
+    encoder = make_encoder(folder, [], device)
     processor = SiglipImageProcessor.from_pretrained(folder)
     model = SiglipVisionModel.from_pretrained(folder, dtype=fastest_dtype(device)).to(device)
     for size, count in (((4000, 3000), 16), ((500, 375), 2048 if device.type == "cuda" else 48)):

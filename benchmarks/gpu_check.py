@@ -39,7 +39,8 @@ def main():
     parser.add_argument("--device", default="cuda", help="cpu rehearses it without a GPU")
     parser.add_argument("--out", type=Path, default="gpu-check.json")
     parser.add_argument("--tune", action="store_true", help="try other warps and stages")
-    options, report = parser.parse_args(), {}
+    options = parser.parse_args()
+    report = {}
     try:
         kind = choose_device(options.device).type
     except BrgpuError as error:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +13,24 @@ import torch
 
 @dataclass
 class Row:
-    """One comparison. `peer` may be None; `accuracy` is a function of our result and the peer's."""
+    """One comparison.
+
+    Attributes:
+        job: What is done.
+        ours: Does it with brgpu.
+        peer_name, peer: What it is compared with, and a function that does it that way, if any.
+        accuracy: From our result and the peer's to a note on how they agree.
+        amount: The work that one call does, and its unit.
+        bound: The 10^9 bytes or operations of one call, and the kind of limit that they meet.
+    """
 
     job: str
-    ours: object
+    ours: Callable[[], object]
     peer_name: str = ""
-    peer: object = None
-    accuracy: object = None
-    amount: tuple[float, str] | None = None  # work done by one call, and its unit
-    bound: tuple[float, str] | None = None  # 10^9 bytes or operations, and which of the limits
+    peer: Callable[[], object] | None = None
+    accuracy: Callable[..., str] | None = None
+    amount: tuple[float, str] | None = None
+    bound: tuple[float, str] | None = None
 
 
 def resident(field):
@@ -31,7 +41,10 @@ def resident(field):
 
 
 def measure(work, device, budget=1.5):
-    """The median seconds, their spread (range over median), peak extra bytes, and the result."""
+    """Time `work` for about `budget` seconds, and return the figures and its last result.
+
+    The figures are the median seconds, the range of the middle 80% over that, and peak extra bytes.
+    """
     cuda = device.type == "cuda"
 
     def once():
@@ -46,7 +59,8 @@ def measure(work, device, budget=1.5):
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     if cuda:
         torch.cuda.reset_peak_memory_stats(device)
-    before, times = torch.cuda.memory_allocated(device) if cuda else resident("VmRSS"), []
+    before = torch.cuda.memory_allocated(device) if cuda else resident("VmRSS")
+    times = []
     while len(times) < 3 or (sum(times) < budget and len(times) < 50):
         seconds, result = once()
         times.append(seconds)
@@ -54,17 +68,19 @@ def measure(work, device, budget=1.5):
             break
     peak = torch.cuda.max_memory_allocated(device) if cuda else resident("VmHWM")
     middle = sorted(times)[len(times) // 10 : len(times) - len(times) // 10]
-    return {
+    figures = {
         "s": median(times),
         "spread": (middle[-1] - middle[0]) / median(times),
         "bytes": max(0, peak - before),
-    }, result
+    }
+    return figures, result
 
 
 def compare(row, device, peak):
     """Run a row. A peer that is not installed is reported as missing."""
     ours, result = measure(row.ours, device)
-    report, theirs = {"job": row.job, "ours": ours, "peer_name": row.peer_name}, None
+    report = {"job": row.job, "ours": ours, "peer_name": row.peer_name}
+    theirs = None
     if row.peer:
         try:
             report["peer"], theirs = measure(row.peer, device)
@@ -84,12 +100,11 @@ def compare(row, device, peak):
 def as_line(report):
     """A row of a Markdown table."""
 
-    def side(m):
-        return (
-            f"{1000 * m['s']:,.1f} ms ±{50 * m['spread']:.0f}%, {m['bytes'] / 1e6:.0f} MB"
-            if m
-            else ""
-        )
+    def side(figures):
+        if not figures:
+            return ""
+        duration = f"{1000 * figures['s']:,.1f} ms ±{50 * figures['spread']:.0f}%"
+        return f"{duration}, {figures['bytes'] / 1e6:.0f} MB"
 
     ratio = f"{report['ratio']:.2f}x" if "ratio" in report else ""
     notes = "; ".join(report[key] for key in ("rate", "share", "accuracy") if key in report)

@@ -16,7 +16,8 @@ def photos(folder, count, size=(500, 375)):
     real = sorted(
         Path(os.environ.get("BRGPU_TEST_DATA", folder), "voc-mini/JPEGImages").glob("*.jpg")
     )
-    rng, paths = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    paths = []
     Path(folder).mkdir(parents=True, exist_ok=True)
     for i in range(count):
         if real:
@@ -24,9 +25,8 @@ def photos(folder, count, size=(500, 375)):
         else:
             from skimage import data
 
-            image = Image.fromarray(
-                (data.astronaut, data.coffee, data.chelsea, data.rocket)[i % 4]()
-            )
+            samples = data.astronaut, data.coffee, data.chelsea, data.rocket
+            image = Image.fromarray(samples[i % len(samples)]())
         image = image.resize(size, box=(*rng.uniform(0, 20, 2), *image.size))
         if size[0] > 1000:  # a sensor's noise, without which the file would be small and quick
             noise = rng.integers(-4, 5, (*size[::-1], 1), np.int16)
@@ -57,15 +57,15 @@ def pretrained(name, folder):
 
 def embeddings(count, dim=768, seed=0, batch=50_000):
     """Batches of unit vectors like a network's: 1,000 clusters, variances falling as 1/rank."""
-    shared, own = torch.Generator().manual_seed(0), np.random.default_rng(seed)
+    shared = torch.Generator().manual_seed(0)  # every seed has the same clusters
+    rng = np.random.default_rng(seed)
     spread = (torch.arange(dim) + 10.0) ** -0.5
-    centres, order = (
-        torch.randn(1000, dim, generator=shared) * spread + 0.05,
-        torch.randperm(dim, generator=shared),
-    )
-    centres, spread = centres[:, order], spread[order]
+    centres = torch.randn(1000, dim, generator=shared) * spread + 0.05
+    order = torch.randperm(dim, generator=shared)
+    centres = centres[:, order]
+    spread = spread[order]
     for first in range(0, count, batch):
         rows = min(batch, count - first)
-        x = torch.from_numpy(own.random((rows, dim), np.float32)).sub_(0.5).mul_(12**0.5 * spread)
-        x += centres[own.integers(0, 1000, rows)]
+        x = torch.from_numpy(rng.random((rows, dim), np.float32)).sub_(0.5).mul_(12**0.5 * spread)
+        x += centres[rng.integers(0, 1000, rows)]
         yield x.div_(x.norm(dim=1, keepdim=True))

@@ -1,4 +1,4 @@
-"""What this machine can do at best, to judge a job's rate by."""
+"""What this machine can do at best, to compare a job's rate with."""
 
 from functools import cache
 
@@ -16,7 +16,8 @@ from brgpu.kernels.six_rows import six_rows
 def _spin(repeats, out):
     """Byte products that never leave the L1 cache."""
     for thread in numba.prange(len(out)):
-        rows, panel = np.ones((6, 96), np.int32), np.ones((96, 64), np.int32)
+        rows = np.ones((6, 96), np.int32)
+        panel = np.ones((96, 64), np.int32)
         for i in range(repeats):
             rows[0, 0] = i
             six_rows(np.int32(0), rows, 0, 0, 96, panel, out[thread, i % 2])
@@ -25,8 +26,10 @@ def _spin(repeats, out):
 def _probes(device):
     """By kind: work, and its amount in 10^9 bytes or operations."""
     side = 8192 if device.type == "cuda" else 2048
-    square, long = torch.ones(side, side, device=device), torch.ones(2**28, device=device)
-    half, small, amount = square.bfloat16(), square.to(torch.int8), 2 * side**3 / 1e9
+    long = torch.ones(2**28, device=device)
+    half = torch.ones(side, side, dtype=torch.bfloat16, device=device)
+    small = half.to(torch.int8)
+    amount = 2 * side**3 / 1e9
     probes = {
         "memory": (long.sum, long.nbytes / 1e9),
         "bfloat16": (lambda: half @ half.T, amount),

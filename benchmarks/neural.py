@@ -16,7 +16,7 @@ from brgpu.detection.search import search
 _SYNCS = ("nonzero", "_local_scalar_dense", "unique_consecutive", "repeat_interleave", "equal")
 
 
-class _Census(TorchDispatchMode):
+class _OpCounter(TorchDispatchMode):
     """Counts the ops that a GPU would launch, and those for which the host would wait."""
 
     def __init__(self):
@@ -34,17 +34,23 @@ class _Census(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _census(detector, paths):
-    maps, census, steps = [m[0] for m in detector.features.cached(paths)], _Census(), []
+def _count_ops(detector, paths):
+    maps = [views[0] for views in detector.features.cached(paths)]
+    counter = _OpCounter()
+    steps = 0
 
     def counted(partition, spaces, score, limits):
-        with census:
-            return search(partition, spaces, lambda *a: steps.append(0) or score(*a), limits)
+        def step(*args):
+            nonlocal steps
+            steps += 1
+            return score(*args)
+
+        with counter:
+            return search(partition, spaces, step, limits)
 
     detector.find(maps, [(500, 375)] * len(maps), counted)
-    return f"{len(steps)} steps, each of " + " and ".join(
-        f"{n / len(steps):.0f} {k}" for k, n in census.counts.items()
-    )
+    each = " and ".join(f"{total / steps:.0f} {kind}" for kind, total in counter.counts.items())
+    return f"{steps} steps, each of {each}"
 
 
 def neural(device, work):
@@ -53,7 +59,8 @@ def neural(device, work):
     from torchvision.models.detection import fasterrcnn_resnet50_fpn
     from torchvision.transforms.functional import to_tensor
 
-    known, trained = make_scenes(work / "known", 10), []
+    known = make_scenes(work / "known", 10)
+    trained = []
     options = {"model": pretrained("dinov2", work), "device": device}
     yield Row(
         "training, 10 scenes, features cached",
@@ -76,6 +83,6 @@ def neural(device, work):
             lambda p=paths: detector.detect(p),
             "Faster R-CNN R50-FPN",
             lambda p=paths: script(p),
-            (lambda *_, p=paths: _census(detector, p)) if count == many else None,
+            (lambda *_, p=paths: _count_ops(detector, p)) if count == many else None,
             (count, "images"),
         )

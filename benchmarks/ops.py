@@ -48,10 +48,12 @@ def words(device, work):
 
 
 def pq(device, work):
-    centroids, weights = torch.randn(8000, 256, 4), torch.randn(8000, 4)
+    centroids = torch.randn(8000, 256, 4)
+    weights = torch.randn(8000, 4)
     for count in (5_000, 1_000_000 if device.type == "cuda" else 50_000):
         codes = torch.randint(0, 256, (count, 8000), dtype=torch.uint8, device=device)
-        on_device, held = (centroids.to(device), weights.to(device)), []
+        on_device = centroids.to(device), weights.to(device)
+        held = []
 
         def ours(codes=codes, on_device=on_device):
             return pq_scan(codes, pq_tables(*on_device)).topk(100).indices
@@ -79,14 +81,14 @@ def pq(device, work):
 
 def svm(device, work):
     generator = torch.Generator().manual_seed(0)
-    projects = torch.rand(40, 32_000, generator=generator) ** 8
+    themes = torch.rand(40, 32_000, generator=generator) ** 8
     mixes = torch.rand(1200, 40, generator=generator) ** 4
     mixes[:200, :3] += 0.3
-    x = torch.nn.functional.normalize(torch.poisson(mixes @ projects, generator).sqrt(), dim=1).to(
-        device
-    )
+    histograms = torch.poisson(mixes @ themes, generator)
+    x = torch.nn.functional.normalize(histograms.sqrt(), dim=1).to(device)
     positive = torch.arange(1200, device=device) < 200
-    signs, pool = 2.0 * positive - 1, Pool(x[200:])
+    signs = 2.0 * positive - 1
+    pool = Pool(x[200:])
 
     def ours():
         margins = Margins(positive, signs, torch.full_like(signs, 10 * pool.scale**2))

@@ -64,7 +64,9 @@ def _page(index, marks):
                 with ThreadPoolExecutor(8) as pool:
                     return f"{sum(pool.map(person, range(8)))} of 8 clients at once were right"
 
-            path, ours, theirs = begin(), count(1000), count(1000)
+            path = begin()
+            ours = count(1000)
+            theirs = count(1000)
             yield Row(
                 "a round of feedback through the page, 1M x 768",
                 lambda: through_page(path, next(ours)),
@@ -79,7 +81,8 @@ def _page(index, marks):
 def search(device, work):
     x = torch.cat(list(embeddings(1_000_000)))
     index = brgpu.Index.from_vectors(x, work / "million", device=device)
-    concepts, held = _concepts(index), []
+    concepts = _concepts(index)
+    held = []
 
     def flat(weights):
         import faiss
@@ -89,7 +92,8 @@ def search(device, work):
             held[0].add(x.numpy())
         return held[0].search(np.asarray(weights, np.float32)[None], 100)[1]
 
-    ours, theirs = cycle(concepts), cycle(concepts)
+    ours = cycle(concepts)
+    theirs = cycle(concepts)
     yield Row(
         "search, 1M x 768, top 100",
         lambda: index.search(next(ours), 100),
@@ -138,7 +142,8 @@ def search(device, work):
 
 def scale(device, work):
     """Not run by default: it writes 17 GB."""
-    index, spent = None, 0.0
+    index = None
+    spent = 0.0
     for batch in embeddings(10_000_000):
         start = time.perf_counter()
         if index is None:

@@ -39,20 +39,21 @@ def _pointer(array):
 
 def phow(grey, sizes=(4, 6, 8, 10), step=2):
     """What `vl_phow` does: (H, W) in [0, 1] -> (N, 128) descriptors and (N, 3) frames."""
-    vl, grey = _library(), np.ascontiguousarray(grey, np.float32)
+    vl = _library()
+    grey = np.ascontiguousarray(grey, np.float32)
     height, width = grey.shape
-    descriptors, frames = [], []
+    descriptors = []
+    frames = []
     for size in sizes:
-        smooth, (w, h), sigma = (
-            np.empty_like(grey),
-            map(c.c_size_t, (width, height)),
-            c.c_double(size / 6),
-        )
+        smooth = np.empty_like(grey)
+        w, h = map(c.c_size_t, (width, height))
+        sigma = c.c_double(size / 6)
         vl.vl_imsmooth_f(_pointer(smooth), w, _pointer(grey), w, h, w, sigma, sigma)
         handle = vl.vl_dsift_new_basic(width, height, step, size)
         dsift = handle.contents
         dsift.x0 = dsift.y0 = int(1.5 * (max(sizes) - size))
-        dsift.flat, dsift.window = 1, 1.5
+        dsift.flat = 1
+        dsift.window = 1.5
         vl.vl_dsift_process(handle, _pointer(smooth))
         keypoints = np.ctypeslib.as_array(dsift.frames, (dsift.count, 4))
         values = np.ctypeslib.as_array(dsift.descriptors, (dsift.count, 128))
@@ -67,7 +68,8 @@ def fisher(points, means, variances, priors, improved=False):
     points, means, variances, priors = (
         np.ascontiguousarray(v, np.float32) for v in (points, means, variances, priors)
     )
-    (count, dim), out = means.shape, np.empty((2, *means.shape), np.float32)
+    count, dim = means.shape
+    out = np.empty((2, count, dim), np.float32)
     _library().vl_fisher_encode(
         _pointer(out),
         1,

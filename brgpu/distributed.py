@@ -194,6 +194,7 @@ def worker_group(distributed: bool, device: Device) -> Iterator[WorkerGroup]:
         return
     local_device = choose_device(device) if dist.is_initialized() else _launch(device)
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    assert isinstance(group, dist.ProcessGroup)  # every rank is a member
     workers = WorkerGroup(local_device, group)
     all_alive = True
     try:

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,19 +28,25 @@ def class_signs(data: Dataset, classes: Sequence[str]) -> Tensor:
     return torch.from_numpy(signs)
 
 
-def judge(scores: Tensor, signs: Tensor) -> list[float]:
-    """11-point AP, and precision at 10 and 50, of (N,) scores. Sign 0 does not count."""
+class Accuracy(NamedTuple):
+    """How good a ranking is: its 11-point average precision, and its precision at 10 and 50."""
+
+    ap: float
+    precision_at_10: float
+    precision_at_50: float
+
+
+def ranking_accuracy(scores: Tensor, signs: Tensor) -> Accuracy:
+    """Measure the ranking by (N,) scores against (N,) `class_signs`. A sign of 0 does not count."""
     ranked = signs[scores.cpu().argsort(descending=True, stable=True)]
     correct = (ranked[ranked != 0] > 0).numpy()
-    return [
-        average_precision(correct, max(1, int(correct.sum()))),
-        *(precision_at(correct, k) for k in (10, 50)),
-    ]
+    ap = average_precision(correct, max(1, int(correct.sum())))
+    return Accuracy(ap, precision_at(correct, 10), precision_at(correct, 50))
 
 
 @contextmanager
 def index_of(vectors: Tensor, encoder: Encoder, beside: Path) -> Iterator[Index]:
-    """A temporary index of vectors that `encoder` made earlier."""
+    """Give a temporary index of vectors that `encoder` made earlier."""
     beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=beside, prefix=".") as folder:
         store.create(Path(folder), encoder.dim, encoder)

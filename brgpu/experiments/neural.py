@@ -1,7 +1,8 @@
 """The default detector on VOC, from scratch: accuracy, what the search adds, and the starter."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,50 +30,54 @@ def votes_alone(detector: Detector, data: Dataset) -> Iterator[Detections]:
     assert isinstance(detector.ranking, NeuralRanking)
     for maps, entry in zip(detector.features.cached(data.images), data.entries, strict=True):
         scorer = detector.ranking.scorer([maps[0].to(detector.device)])
-        votes, scale = scorer.evidence, torch.tensor(entry.size) / scorer.spaces[0, :2].cpu()
+        votes = scorer.evidence
+        scale = torch.tensor(entry.size) / scorer.spaces[0, :2].cpu()
         real = votes.logits[0].isfinite()
-        boxes, logits, labels = (
-            v[0, real].cpu() for v in (votes.boxes, votes.logits, votes.classes)
-        )
+        boxes = votes.boxes[0, real].cpu()
+        logits = votes.logits[0, real].cpu()
+        labels = votes.classes[0, real].cpu()
         names = [detector.classes[label] for label in labels]
         yield Detections(boxes * scale.tile(2), logits.sigmoid(), names, 0, 0 * labels)
 
 
-def _measure(found: Any, data: Dataset, classes: list[str]) -> dict[str, Any]:
-    start = time.perf_counter()
-    found = list(found(data))
-    ms = 1000 * (time.perf_counter() - start) / len(data)
-    voc, coco = (score_detections(found, data, classes, metric) for metric in ("voc07", "coco"))
-    scores, correct = (
-        np.concatenate([getattr(r, name) for r in voc.ranked.values()])
-        for name in ("scores", "correct")
-    )
+def _calibration(scores: np.ndarray, correct: np.ndarray) -> list[list[float]]:
+    """For each band of scores, give its number of boxes, their mean score and their precision."""
     bands = np.digitize(scores, _BANDS[:-1])
-    honesty = [
-        [int(own.sum()), float(scores[own].mean()), float(correct[own].mean())]
-        for band in range(len(_BANDS))
-        if (own := bands == band).any()
-    ]
-    return voc.record() | {"coco": coco.map, "ms": ms, "honesty": honesty}
+    rows = []
+    for band in np.unique(bands):
+        inside = bands == band
+        rows.append(
+            [int(inside.sum()), float(scores[inside].mean()), float(correct[inside].mean())]
+        )
+    return rows
+
+
+def _measure(
+    detect: Callable[[Dataset], Iterable[Detections]], data: Dataset, classes: list[str]
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    found = list(detect(data))
+    ms = 1000 * (time.perf_counter() - start) / len(data)
+    voc = score_detections(found, data, classes, "voc07")
+    coco = score_detections(found, data, classes, "coco")
+    scores = np.concatenate([ranked.scores for ranked in voc.ranked.values()])
+    correct = np.concatenate([ranked.correct for ranked in voc.ranked.values()])
+    return voc.record() | {"coco": coco.map, "ms": ms, "honesty": _calibration(scores, correct)}
 
 
 def run(study: Study) -> None:
     """Train once, then measure."""
-    train, test, classes = (
-        study.split("trainval").only(study.classes()),
-        study.split("test"),
-        study.classes(),
-    )
+    classes = study.classes()
+    train = study.split("trainval").only(classes)
+    test = study.split("test")
     options: dict[str, Any] = {"from_scratch": True} | (_QUICK if study.quick else {})
     key = [to_stored(choose_settings(options)), classes]
     bundle = Cache("detector", key, study.device.type).get_or_make(
         content_key(train.images),
         lambda: Detector.train(train, device=study.device, **options).bundle(),
     )
-    detector, note = (
-        Detector.from_bundle(bundle.to(study.device)),
-        study.describe("trainval", "test"),
-    )
+    detector = Detector.from_bundle(bundle.to(study.device))
+    note = study.describe("trainval", "test")
     detector.save(study.out / "voc.brdet")
     make_starter(detector, train).save(study.out / STARTER.name, "starter")
 
@@ -81,7 +86,7 @@ def run(study: Study) -> None:
             for _ in detector.features.cached(data.images):  # so that the times leave them out
                 pass
             if stop is None:
-                return _measure(lambda own: votes_alone(detector, own), data, classes)
+                return _measure(partial(votes_alone, detector), data, classes)
             return _measure(detector.searching(stop=stop).detect_dataset, data, classes)
 
         return study.remember([bundle.fingerprint(), len(data), stop], ["test"], compute)
@@ -108,10 +113,12 @@ def run(study: Study) -> None:
     study.table("neural-scores", "Scores as probabilities", header, whole["honesty"], note)
 
     part = test.subset(range(0, len(test), _SHARE))
-    curve, alone = [measured(part, stop) for stop in (*_STOPS, usual)], measured(part, None)
-    calls, series = [r["calls_per_image"] for r in curve], {}
+    curve = [measured(part, stop) for stop in (*_STOPS, usual)]
+    alone = measured(part, None)
+    calls = [result["calls_per_image"] for result in curve]
+    series = {}
     for label, name in (("mAP07", "map"), ("COCO AP", "coco")):
         series[f"{label}, search"] = calls, [100 * r[name] for r in curve]
-        series[f"{label}, dense pass alone"] = calls[:: len(calls) - 1], [100 * alone[name]] * 2
+        series[f"{label}, dense pass alone"] = [calls[0], calls[-1]], [100 * alone[name]] * 2
     title = "Accuracy against calls, as the search's stop falls"
     study.figure("neural-calls", line_plot(title, series, "calls an image, all classes", "AP"))

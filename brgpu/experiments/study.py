@@ -21,9 +21,27 @@ from brgpu.storage.cache import Cache
 _STAND_INS = {"trainval": "train", "test": "val"}  # for a small copy of VOC that has only those
 
 
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.2f}" if isinstance(value, float | np.floating) else str(value)
+
+
 @dataclass
 class Study:
-    """One run of `brgpu reproduce`."""
+    """One run of `brgpu reproduce`.
+
+    Attributes:
+        voc: The folder of PASCAL VOC 2007.
+        out: Where tables and figures go.
+        quick: Whether to use few images and classes, only to see that it runs.
+        chosen: The classes that the user asked for, if any.
+        device: Where to compute.
+        distractors: For VISOR, a folder of images to add to the collection that is searched.
+        ignore: A JSON file that gives, for a class, patterns of the distractors that show it.
+        web_examples: A folder with a subfolder of example images for each class.
+        pool: A folder of images to learn against.
+    """
 
     voc: Path
     out: Path
@@ -41,36 +59,34 @@ class Study:
         return name if "test" in voc_splits(self.voc) else _STAND_INS.get(name, name)
 
     def split(self, name: str) -> Dataset:
-        """A split or, in a quick run, some 40 of its images, half of them with the classes."""
+        """Return a split or, in a quick run, a few of its images."""
         if name not in self._splits:
             data = Dataset.open(self.voc, self._split_name(name))
-            if self.quick:
-                own = [
-                    i
-                    for i, names in enumerate(data.labels)
-                    if set(names) & set(self.chosen or data.classes[:2])
-                ]
-                data = data.subset(
-                    sorted({*own[:20], *range(0, len(data), max(1, len(data) // 20))})
-                )
-            self._splits[name] = data
+            self._splits[name] = self._few_images(data) if self.quick else data
         return self._splits[name]
+
+    def _few_images(self, data: Dataset) -> Dataset:
+        """Choose up to 20 images with the classes, and about as many at even steps."""
+        wanted = set(self.chosen or data.classes[:2])
+        with_classes = [i for i, names in enumerate(data.labels) if wanted & set(names)]
+        evenly = range(0, len(data), max(1, len(data) // 20))
+        return data.subset(sorted({*with_classes[:20], *evenly}))
 
     def classes(self, usual: Sequence[str] | None = None) -> list[str]:
         """The classes to score: those asked for, else the `usual` ones that exist, else all."""
         data = self.split("trainval")
         known = [name for name in usual or () if name in data.classes]
-        return data.only(
-            self.chosen or (data.classes[:2] if self.quick else known or data.classes)
-        ).classes
+        default = data.classes[:2] if self.quick else known or data.classes
+        return data.only(self.chosen or default).classes
 
     def describe(self, train: str, test: str) -> str:
         """What a result was trained and scored on."""
         sizes = (f"{self._split_name(s)} ({len(self.split(s)):,} images)" for s in (train, test))
-        return ("A quick run, not to be quoted: " if self.quick else "") + " to ".join(sizes) + "."
+        caveat = "A quick run, not to be quoted: " if self.quick else ""
+        return f"{caveat}{' to '.join(sizes)}."
 
     def remember(
-        self, key: Any, splits: Sequence[str], compute: Callable[[], dict[str, Any]]
+        self, key: object, splits: Sequence[str], compute: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
         """`compute()`, from the cache if it was run before with this `key` on the same data."""
         for name in set(splits) - self._keys.keys():
@@ -82,26 +98,21 @@ class Study:
         cache = Cache(
             "results", __version__, self.device.type, [self._keys[name] for name in splits]
         )
-        return cache.get_or_make(
-            Bundle({"key": key}).fingerprint(), lambda: Bundle(compute())
-        ).settings
+        entry_name = Bundle({"key": key}).fingerprint()
+        return cache.get_or_make(entry_name, lambda: Bundle(compute())).settings
 
     def table(
-        self, name: str, title: str, header: Sequence[str], rows: Sequence[Sequence[Any]], note: str
+        self,
+        name: str,
+        title: str,
+        header: Sequence[str],
+        rows: Sequence[Sequence[object]],
+        note: str,
     ) -> None:
         """Print a Markdown table, and save it as `name`.md."""
 
-        def cell(value: Any) -> str:
-            return (
-                ""
-                if value is None
-                else f"{value:.2f}"
-                if isinstance(value, float | np.floating)
-                else str(value)
-            )
-
         lines = [
-            "| " + " | ".join(map(cell, row)) + " |"
+            "| " + " | ".join(map(_cell, row)) + " |"
             for row in [header, ["---"] * len(header), *rows]
         ]
         text = "\n".join([f"## {title}", "", *lines, "", note, ""])

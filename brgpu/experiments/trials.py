@@ -54,13 +54,17 @@ def train(study: Study, settings: SvmSettings, split: str, classes: list[str]) -
 
 
 def summarise(found: list[Detections], data: Dataset, classes: list[str]) -> dict[str, Any]:
-    """AP by class, and the calls that detections took, down to where precision equals recall."""
+    """Measure AP by class, and the calls that detections took until precision equals recall.
+
+    "scatter" is one class's name, and its best detections' scores, calls and correctness.
+    """
     ranked = rank_detections(found, data, classes)
     after = torch.cat([f.found_after for f in found]).numpy()
     # Precision equals recall after as many detections as there are objects, if there are so many.
     calls = [after[r.rows[: r.positives]] for r in ranked.values() if len(r.rows) >= r.positives]
     shown = "car" if "car" in ranked else next(iter(ranked))
     best = ranked[shown]
+    plotted = slice(2 * best.positives)
     return {
         "voc07": class_precisions(ranked, "voc07"),
         "voc10": class_precisions(ranked, "voc10"),
@@ -69,10 +73,9 @@ def summarise(found: list[Detections], data: Dataset, classes: list[str]) -> dic
         "classes_reaching": len(calls),
         "scatter": [
             shown,
-            *(
-                v[: 2 * best.positives].tolist()
-                for v in (best.scores, after[best.rows], best.correct)
-            ),
+            best.scores[plotted].tolist(),
+            after[best.rows][plotted].tolist(),
+            best.correct[plotted].tolist(),
         ],
     }
 
@@ -80,14 +83,15 @@ def summarise(found: list[Detections], data: Dataset, classes: list[str]) -> dic
 def trial(
     study: Study, settings: SvmSettings, learn_on: str, score_on: str, classes: list[str]
 ) -> dict[str, Any]:
-    """`summarise` one detector, with the seconds that training and detection took."""
+    """Train and `summarise` one detector, with the seconds that training and detection took."""
 
     def compute() -> dict[str, Any]:
         from brgpu.detection.training.data import with_few_negatives
 
         start = time.perf_counter()
         detector = train(study, settings, learn_on, classes)
-        trained, data = time.perf_counter(), study.split(score_on)
+        trained = time.perf_counter()
+        data = study.split(score_on)
         if score_on == "val" and settings.paper_protocol:
             data = with_few_negatives(data, classes, settings.seed)
         found = detector.detect_dataset(data)

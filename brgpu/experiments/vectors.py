@@ -30,21 +30,22 @@ def encode_files(encoder: Encoder, *sets: Sequence[PathLike]) -> Tensor:
         for result in extract_stream(encoder, chunk, encoder.fit_size, encoder.device):
             if isinstance(result, ImageError):
                 raise result
-            vectors.append(result[1].half().cpu())
+            vectors.append(result.output.half().cpu())
         return Bundle({}, {"x": torch.stack(vectors)})
 
-    out, first = torch.empty(sum(map(len, sets)), encoder.dim, dtype=torch.float16), 0
-    for chunk in progress(
-        [c for paths in sets for c in chunks(paths, 128)], f"Encoding, {encoder.name}"
-    ):
+    out = torch.empty(sum(map(len, sets)), encoder.dim, dtype=torch.float16)
+    batches = [chunk for paths in sets for chunk in chunks(paths, 128)]
+    first = 0
+    for chunk in progress(batches, f"Encoding, {encoder.name}"):
         entry = cache.get_or_make(content_key(chunk), partial(encode, chunk))
-        out[first : first + len(chunk)], first = entry.tensors["x"], first + len(chunk)
+        out[first : first + len(chunk)] = entry.tensors["x"]
+        first += len(chunk)
     return out
 
 
 def fitted_encoder(name: str, paths: Sequence[PathLike], device: torch.device) -> Encoder:
     """The encoder of this name, fitted on `paths`."""
     entry = Cache("encoder", name).get_or_make(
-        content_key(paths), lambda: make_encoder(name, paths, device).bundle
+        content_key(paths), lambda: make_encoder(name, paths, device).record()
     )
     return restore_encoder(entry, device)

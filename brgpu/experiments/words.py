@@ -2,37 +2,59 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brgpu.experiments.categories import class_signs, index_of, judge
+from brgpu.experiments.categories import class_signs, index_of, ranking_accuracy
 from brgpu.experiments.encodings import cascade_recall
 from brgpu.experiments.study import Study, percent
 from brgpu.experiments.vectors import encode_files, fitted_encoder
 from brgpu.experiments.wrong_marks import VAGUE, Start, measure_wrong_marks, report_wrong_marks
 from brgpu.pictures.plots import line_plot
 from brgpu.progress import progress
+from brgpu.retrieval.hits import Hits
 from brgpu.retrieval.index import Index
 
 _SPELT = {"diningtable": "dining table", "pottedplant": "potted plant", "tvmonitor": "tv monitor"}
-_QUERIES = {  # -> whether there are words, and how many examples; None is every training image
-    "words alone": (True, 0),
-    "1 example": (False, 1),
-    "10 examples": (False, 10),
-    "words and 1 example": (True, 1),
-    "words and 10 examples": (True, 10),
-    "all of trainval": (False, None),
+_DRAWS = 5  # of the examples, for each class
+_ROUNDS = 6  # of feedback
+_MARKS = 10  # in each round
+_UNLABELLED = 500  # images that the baseline takes as negatives
+
+
+class _Query(NamedTuple):
+    """Whether a query has words, and how many examples. None is every training image."""
+
+    has_words: bool
+    examples: int | None
+
+
+_QUERIES = {
+    "words alone": _Query(True, 0),
+    "1 example": _Query(False, 1),
+    "10 examples": _Query(False, 10),
+    "words and 1 example": _Query(True, 1),
+    "words and 10 examples": _Query(True, 10),
+    "all of trainval": _Query(False, None),
 }
-_DRAWS, _ROUNDS, _MARKS = 5, 6, 10
+
+
+def _unlabelled(x: Tensor) -> Tensor:
+    return x[:: max(1, len(x) // _UNLABELLED)]
+
+
+def _ap(x: Tensor, weights: Tensor, signs: Tensor) -> float:
+    return ranking_accuracy(x @ weights, signs).ap
 
 
 def _logistic(right: Tensor, wrong: Tensor) -> Tensor:
-    """The weights of a class-balanced logistic regression, with C = 1."""
-    x, weights = torch.cat([right, wrong]), right.new_zeros(right.shape[1] + 1).requires_grad_()
+    """Return the weights of a class-balanced logistic regression, with C = 1."""
+    x = torch.cat([right, wrong])
+    weights = right.new_zeros(right.shape[1] + 1).requires_grad_()  # the bias is the last
     signs = torch.cat([torch.ones_like(right[:, 0]), -torch.ones_like(wrong[:, 0])])
     costs = len(x) / 2 / torch.where(signs > 0, len(right), len(wrong))
     optimiser = torch.optim.LBFGS([weights], max_iter=20, line_search_fn="strong_wolfe")
@@ -51,51 +73,58 @@ def _logistic(right: Tensor, wrong: Tensor) -> Tensor:
 
 
 def _feedback(
-    index: Index, x: Tensor, words: str, signs: Tensor, choose: Callable[..., Any]
+    index: Index, x: Tensor, words: str, signs: Tensor, choose: Callable[..., Hits]
 ) -> dict[str, list[float]]:
-    """AP after each round of true marks on what `choose` offers, and a baseline's on them."""
-    concept, marked = index.learn(words), torch.zeros(len(x), dtype=torch.bool)
-    ours, plain = [judge(x @ concept.weights, signs)[0]], [judge(x @ concept.prior[0], signs)[0]]
+    """Measure AP after each round of true marks on what `choose` offers, and a baseline's AP."""
+    concept = index.learn(words)
+    marked = torch.zeros(len(x), dtype=torch.bool)
+    ours = [_ap(x, concept.weights, signs)]
+    plain = [_ap(x, concept.prior[0], signs)]
     for _ in range(_ROUNDS):
         ids = [hit.id for hit in choose(concept, _MARKS, within=(~marked).nonzero()[:, 0])]
         marked[ids] = True
-        concept = index.refine(
-            concept, [i for i in ids if signs[i] >= 0], [i for i in ids if signs[i] < 0]
-        )
-        ours.append(judge(x @ concept.weights, signs)[0])
-        right, wrong = (
-            concept.positives,
-            torch.cat([concept.negatives, x[:: max(1, len(x) // 500)]]),
-        )
-        plain.append(judge(x @ _logistic(right, wrong), signs)[0] if len(right) else plain[0])
+        right = [i for i in ids if signs[i] >= 0]
+        wrong = [i for i in ids if signs[i] < 0]
+        concept = index.refine(concept, right, wrong)
+        ours.append(_ap(x, concept.weights, signs))
+        if len(concept.positives):
+            negatives = torch.cat([concept.negatives, _unlabelled(x)])
+            plain.append(_ap(x, _logistic(concept.positives, negatives), signs))
+        else:
+            plain.append(plain[0])
     return {"ours": ours, "plain": plain}
 
 
 def _measure(study: Study, classes: list[str]) -> dict[str, Any]:
-    data = [study.split(name) for name in ("trainval", "test")]
     encoder = fitted_encoder("siglip", [], study.device)
-    train, x = (
-        encode_files(encoder, list(map(str, d.images))).to(study.device, torch.float32)
-        for d in data
-    )
-    known, truth = (class_signs(d, classes).T for d in data)
+
+    def vectors(split: str) -> Tensor:
+        paths = list(map(str, study.split(split).images))
+        return encode_files(encoder, paths).to(study.device, torch.float32)
+
+    train = vectors("trainval")
+    x = vectors("test")
+    train_signs = class_signs(study.split("trainval"), classes)
+    test_signs = class_signs(study.split("test"), classes)
     table: dict[str, list[tuple[float, float]]] = {label: [] for label in _QUERIES}
     curves: dict[str, list[dict[str, list[float]]]] = {"suggested items": [], "best hits": []}
-    generator, queries = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    queries = []
     starts: list[Start] = []
     with index_of(x, encoder, study.out) as index:
-        for name, own, signs in progress(list(zip(classes, known, truth, strict=True)), "Classes"):
-            words, right = _SPELT.get(name, name), train[own > 0]
+        for column, name in enumerate(progress(classes, "Classes")):
+            words = _SPELT.get(name, name)
+            signs = test_signs[:, column]
+            right = train[train_signs[:, column] > 0]
             draws = [right[torch.randperm(len(right), generator=generator)] for _ in range(_DRAWS)]
-            for label, (worded, count) in _QUERIES.items():
-                for drawn in draws if count else draws[:1]:
-                    wrong = train[own < 0] if count is None else None
-                    concept = index.learn(words if worded else None, drawn[:count], wrong)
-                    pool = x[:: max(1, len(x) // 500)] if wrong is None else wrong
-                    plain = concept.prior[0] if worded else _logistic(drawn[:count], pool)
-                    table[label].append(
-                        (judge(x @ concept.weights, signs)[0], judge(x @ plain, signs)[0])
-                    )
+            for label, query in _QUERIES.items():
+                wrong = train[train_signs[:, column] < 0] if query.examples is None else None
+                pool = _unlabelled(x) if wrong is None else wrong
+                for drawn in draws if query.examples else draws[:1]:
+                    examples = drawn[: query.examples]
+                    concept = index.learn(words if query.has_words else None, examples, wrong)
+                    plain = concept.prior[0] if query.has_words else _logistic(examples, pool)
+                    table[label].append((_ap(x, concept.weights, signs), _ap(x, plain, signs)))
                 queries.append(concept.weights)
             for label, choose in (("suggested items", index.suggest), ("best hits", index.search)):
                 curves[label].append(_feedback(index, x, words, signs, choose))
@@ -113,8 +142,9 @@ def _measure(study: Study, classes: list[str]) -> dict[str, Any]:
 
 
 def run(study: Study) -> None:
-    """The tables of queries and of wrong marks, and the curve of feedback."""
-    classes, note = study.classes(), study.describe("trainval", "test")
+    """Write the tables of queries and of wrong marks, and the curve of feedback."""
+    classes = study.classes()
+    note = study.describe("trainval", "test")
     result = study.remember(
         ["words", classes, VAGUE], ["trainval", "test"], partial(_measure, study, classes)
     )
@@ -127,9 +157,8 @@ def run(study: Study) -> None:
         ["query", "brgpu", "baseline"],
         rows,
         f"{note} Examples are the mean of {_DRAWS} draws. The baseline is the plain text vector "
-        "where there are "
-        "words, and else class-balanced logistic regression against 500 unlabelled images or the "
-        "true negatives. "
+        "where there are words, and else class-balanced logistic regression against "
+        f"{_UNLABELLED} unlabelled images or the true negatives. "
         f"On these queries the default cascade keeps {result['recall']:.1%} of the exact top 10, "
         f"and reads {result['read']:.1%} of the items in full.",
     )
@@ -140,7 +169,8 @@ def run(study: Study) -> None:
         for kind in ("ours", "plain")
     }
     series = {f"brgpu, marking {label}": means[label, "ours"] for label in result["curves"]}
-    series["logistic regression on the marked best hits"] = plain = means["best hits", "plain"]
+    plain = means["best hits", "plain"]
+    series["logistic regression on the marked best hits"] = plain
     series["plain text vector"] = plain[:1] * len(plain)
     marks = [_MARKS * i for i in range(_ROUNDS + 1)]
     study.table(

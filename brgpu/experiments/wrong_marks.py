@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from brgpu.experiments.categories import judge
+from brgpu.experiments.categories import ranking_accuracy
 from brgpu.experiments.study import Study, percent
 from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.index import Index
@@ -91,7 +91,8 @@ def measure_wrong_marks(index: Index, x: Tensor, starts: Sequence[Start]) -> lis
             unmarked = start.signs.clone()
             unmarked[items] = 0
             refined = index.refine(start.concept, wrong=items)
-            before, after = (judge(x @ c.weights, unmarked)[0] for c in (start.concept, refined))
+            before = ranking_accuracy(x @ start.concept.weights, unmarked).ap
+            after = ranking_accuracy(x @ refined.weights, unmarked).ap
             trials.append(Trial(start=start.kind, marks=marks, before=before, after=after))
     return trials
 
