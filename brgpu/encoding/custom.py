@@ -76,11 +76,25 @@ class TorchEncoder(Encoder):
         self._dtype: torch.dtype = next(floats, torch.float32)
 
     def fit_size(self, size: Size) -> Size:
-        """Return (`size`, `size`), whatever the image's (width, height)."""
+        """Choose the module's square input for every image.
+
+        Args:
+            size: The upright image's (width, height), which makes no difference.
+
+        Returns:
+            The square's (width, height), in pixels.
+        """
         return self.size, self.size
 
     def encode(self, images: Tensor) -> Tensor:
-        """Run the module on (B, 3, size, size) uint8 images, and return its (B, D) output."""
+        """Run the module.
+
+        Args:
+            images: (B, 3, size, size) uint8 RGB on `device`.
+
+        Returns:
+            The module's (B, D) output, as it is. Calling the encoder also checks and normalises it.
+        """
         return self.module((images / 255).to(self._dtype))
 
     @property
@@ -89,7 +103,14 @@ class TorchEncoder(Encoder):
         return self._text is not None
 
     def encode_text(self, text: str) -> Tensor:
-        """Return what the `text` function gives for these words."""
+        """Run the `text` function.
+
+        Args:
+            text: The words.
+
+        Returns:
+            Its (D,) or (1, D) output, as it is.
+        """
         if self._text is None:
             raise BrgpuError(
                 f"The {self.name} encoder cannot read words. Give example pictures, or give "

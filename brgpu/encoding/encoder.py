@@ -35,7 +35,8 @@ class Encoder(ABC):
 
     Attributes:
         name: What messages call it; by default the name of its class.
-        device: As given.
+        device, bundle: As given.
+        binary: Whether all entries of a vector have one magnitude, so that it is stored as bits.
 
     >>> class MeanColour(Encoder):
     ...     def fit_size(self, size):
@@ -49,7 +50,6 @@ class Encoder(ABC):
     [[1.0, 0.0, 0.0]]
     """
 
-    #: Whether every entry is +-1/sqrt(dim), so that a vector can be stored as bits.
     binary: ClassVar[bool] = False
 
     def __init__(self, bundle: Bundle | None = None, device: Device = "cpu") -> None:
