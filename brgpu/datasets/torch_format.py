@@ -185,7 +185,7 @@ def _entry(item: object, names: Mapping[int, str] | None, where: str) -> Entry:
             "datasets, use wrap_dataset_for_transforms_v2."
         )
     target = item[1]
-    photo = load_image(_as_drawn(item[0], where))
+    photo = load_image(as_drawn(item[0], where))
     boxes = torch.from_numpy(as_boxes(target.get("boxes", []), where, photo.size))
     labels = [name_of(label, names, where) for label in _as_values(target.get("labels", []))]
     if len(labels) != len(boxes):
@@ -216,7 +216,7 @@ def _as_values(values: Any) -> list[object]:
     return [v.item() if isinstance(v, Tensor | np.generic) else v for v in values]
 
 
-def _as_drawn(image: Any, where: str) -> Any:
+def as_drawn(image: Any, where: str) -> Any:
     """Return the image as a torchvision model sees it: its boxes know nothing of EXIF."""
     if isinstance(image, Image.Image):
         bare = image.copy()

@@ -4,6 +4,7 @@ import math
 from numbers import Real
 
 from torch import Tensor
+from torch.utils import data as torch_data
 
 from brgpu.datasets.dataset import Dataset
 from brgpu.datasets.torch_format import TorchData
@@ -24,16 +25,16 @@ def check_path(path: object) -> PathLike:
     return path
 
 
-def check_dataset(data: object) -> Dataset | PathLike:
-    """Return `data`, if it is a dataset with images, or a path."""
+def check_dataset(data: object) -> DatasetLike:
+    """Return `data`, if it is a dataset with images, a torch dataset or loader, or a path."""
     if isinstance(data, Dataset):
         if not len(data):
             raise BrgpuError("The dataset has no images.")
         return data
-    if not is_path(data):
+    if not is_path(data) and not isinstance(data, torch_data.Dataset | torch_data.DataLoader):
         raise BrgpuError(
-            f"A dataset is a path or a brgpu.Dataset(images, boxes, labels), not "
-            f"{type(data).__name__}."
+            "A dataset is a path or a brgpu.Dataset(images, boxes, labels), or a torch Dataset or "
+            f"DataLoader, not {type(data).__name__}."
         )
     return data
 

@@ -28,6 +28,8 @@ from brgpu.detection.seen import SeenImages
 from brgpu.detection.settings import SearchSettings, Settings
 from brgpu.detection.suppression import collect_detections
 from brgpu.detection.svm.ranking import Ranker, TaskMap
+from brgpu.detection.torch_data import as_images, label_names, named_as
+from brgpu.detection.torch_module import DetectionModel
 from brgpu.devices import Device, choose_device
 from brgpu.distributed import worker_group
 from brgpu.errors import BrgpuError
@@ -89,6 +91,15 @@ class Detector:
         """Where it runs."""
         return self.features.device
 
+    @property
+    def label_names(self) -> dict[int, str]:
+        """The class of each numeric label, as torch has them.
+
+        Labels are those of a torch training set, or a COCO one's category ids. Otherwise they
+        count through `classes` from 1.
+        """
+        return label_names(self.classes, self.origin.get("category_ids", {}))
+
     @classmethod
     def train(
         cls,
@@ -149,6 +160,22 @@ class Detector:
         if device == self.device:
             return self
         return self.from_bundle(self.bundle().to(device), **self.ranking.custom_parts)
+
+    def as_module(self, *, threshold: float | None = None) -> DetectionModel:
+        """Return a copy as an `nn.Module` in eval mode, which acts as torchvision's detectors do.
+
+        Args:
+            threshold: The least score that it reports, as for `detect`.
+
+        Returns:
+            A module that takes a list of (3, H, W) floats from 0 to 1, and gives for each a dict of
+            "boxes", "scores" and "labels". Its `label_names` gives the class of each label.
+        """
+        threshold = check_threshold(threshold, self.settings.threshold)
+        ranking = self.searching(threshold=threshold).ranking
+        bundle = Detector(self.classes, self.features, ranking, self.origin).bundle()
+        restore = partial(Detector.from_bundle, **ranking.custom_parts)
+        return DetectionModel(bundle.to(self.device), restore)
 
     def bundle(self) -> Bundle:
         """Return all that its file holds."""
@@ -212,13 +239,18 @@ class Detector:
             return cls.from_bundle(bundle.to(choose_device(device)), ranker, task_map)
 
     def detect(
-        self, images: ImagesLike, *, threshold: float | None = None, distributed: bool = False
+        self,
+        images: ImagesLike | DatasetLike,
+        *,
+        threshold: float | None = None,
+        distributed: bool = False,
     ) -> list[Detections]:
         """Find the objects in images and videos.
 
         Args:
             images: One or many paths, folders, hits, PIL images, (C, H, W) tensors or (H, W, C)
-                arrays. A bad file is an error if it is named, and is skipped if found in a folder.
+                arrays; or a dataset or `DataLoader` of images or of (image, target) pairs. A bad
+                file is an error if it is named, and is skipped if it is found in a folder.
             threshold: The least score to report; by default the detector's own. `-math.inf` gives
                 every box that the search reached.
             distributed: Every process that `torchrun` started makes this call, and helps. The
@@ -234,7 +266,7 @@ class Detector:
 
     def stream(
         self,
-        images: ImagesLike,
+        images: ImagesLike | DatasetLike,
         *,
         threshold: float | None = None,
         distributed: bool = False,
@@ -249,6 +281,7 @@ class Detector:
         threshold = check_threshold(threshold, self.settings.threshold)
         if images is None:
             raise BrgpuError("There is nothing to detect in: images is None.")
+        images = as_images(images)
         with worker_group(distributed, self.device) as workers:
             local = self.to(workers.device)
             workers.jobs = {"detect": local._detect_each}
@@ -330,6 +363,7 @@ class Detector:
         """
         check_metric(metric)
         data = Dataset.resolve(check_dataset(data), split, training=False, unlabelled=unlabelled)
+        data = named_as(data, self.label_names)
         used = data
         if not include_training:
             advice = "Give others, or take them in with --include-training (include_training=True)."

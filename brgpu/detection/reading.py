@@ -66,7 +66,7 @@ def _maps(
 ) -> Iterator[Keyed[_Origin, ImageMap]]:
     """Yield each picture's features. The error of one that is not skippable is raised."""
     fit = features.fit_size
-    extracted = extract_keyed(features.extract, _pictures(inputs, fit), fit, features.device)
+    extracted = extract_keyed(features.describe, _pictures(inputs, fit), fit, features.device)
     for origin, result in extracted:
         if isinstance(result, ImageError):
             if not origin.skippable:

@@ -1,9 +1,9 @@
 """What a detector returns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from PIL.Image import Image
@@ -12,6 +12,7 @@ from torch import Tensor
 from brgpu.datasets.dataset import Dataset
 from brgpu.images.decode import Size
 from brgpu.images.load import ImageLike
+from brgpu.indexing import Rows, select_rows
 from brgpu.metrics.boxes import Ranked, class_precisions, rank_detections
 from brgpu.metrics.coco import coco_precisions
 from brgpu.metrics.precision import precision_recall
@@ -23,7 +24,8 @@ from brgpu.pictures.plots import line_plot
 class Detections:
     """What was found in one image, best first. In a notebook it shows as the picture.
 
-    An index, a slice or a mask gives the same record with only those boxes.
+    A number, a slice, a list of numbers or a mask gives the same record with only those boxes, and
+    iterating gives one for each box. Two are equal if their `record`s are.
 
     Attributes:
         boxes: (n, 4) float32 x0, y0, x1, y1 in upright original pixels, from 0; on the CPU.
@@ -35,6 +37,12 @@ class Detections:
         size: The upright original's width and height.
         time: In a video, when the frame is shown, in seconds.
         unfinished: The best score among the sets that the budget left unsplit.
+
+    >>> boxes = torch.tensor([[0.0, 0, 8, 8], [4, 4, 9, 9]])
+    >>> scores = torch.tensor([0.9, 0.2])
+    >>> found = Detections(boxes, scores, ["cat", "dog"], 12, torch.tensor([4, 8]))
+    >>> found[found.scores > 0.5].labels, [one.labels for one in found], found[:1] == found[0]
+    (['cat'], [['cat'], ['dog']], True)
     """
 
     boxes: Tensor
@@ -51,22 +59,45 @@ class Detections:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, which: int | slice | list[int] | list[bool] | Tensor) -> "Detections":
-        rows = torch.arange(len(self))[which].view(-1)
+    def __getitem__(self, key: SupportsIndex | Rows) -> "Detections":
+        """Return the record with only the boxes that `key` chooses, in its order."""
+        rows = select_rows(key, len(self))
         return replace(
             self,
             boxes=self.boxes[rows],
             scores=self.scores[rows],
-            labels=[self.labels[row] for row in rows.tolist()],
+            labels=[self.labels[row] for row in rows],
             found_after=self.found_after[rows],
         )
 
+    def __iter__(self) -> Iterator["Detections"]:
+        return (self[row] for row in range(len(self)))
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Detections) and self.record() == other.record()
+        if not isinstance(other, Detections):
+            return NotImplemented
+        return self.record() == other.record()
 
     def above(self, threshold: float) -> "Detections":
-        """Only the boxes that score at least `threshold`."""
+        """Return the record with only the better boxes, in the same order.
+
+        Args:
+            threshold: The least score to keep.
+        """
         return self[self.scores >= threshold]
+
+    def to(self, device: torch.device | str) -> "Detections":
+        """Return the record with its tensors on a device.
+
+        Args:
+            device: As `Tensor.to` takes it.
+        """
+        return replace(
+            self,
+            boxes=self.boxes.to(device),
+            scores=self.scores.to(device),
+            found_after=self.found_after.to(device),
+        )
 
     def record(self) -> dict[str, Any]:
         """Return its path, time, boxes, scores, labels and calls as JSON-ready values."""
@@ -80,7 +111,7 @@ class Detections:
     def draw(self) -> Image:
         """Return the image with its boxes drawn on it, as a PIL image."""
         assert self.image is not None
-        return draw_boxes(self.image, self.boxes, self.labels, self.scores)
+        return draw_boxes(self.image, self.boxes.cpu(), self.labels, self.scores.cpu())
 
     def _repr_jpeg_(self) -> bytes | None:
         return self.draw()._repr_jpeg_()

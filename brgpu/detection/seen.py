@@ -32,6 +32,7 @@ from brgpu.images.decode import opened
 from brgpu.images.identity import identify, pixel_digest
 from brgpu.images.load import (
     ImageLike,
+    Photo,
     in_background,
     is_path,
     is_still_file,
@@ -190,18 +191,21 @@ class SeenImages:
                 break
         return rows.tolist()
 
-    def _compare(self, image: ImageLike) -> _Match:
-        preview = load_image(image, _PREVIEW).to_pil()
-        if not self._alike(preview, _ROUGH):  # which spares most images a full decoding
+    def _compare(self, image: ImageLike, preview: Photo | None = None) -> _Match:
+        preview = preview or load_image(image, _PREVIEW)
+        if not self._alike(preview.to_pil(), _ROUGH):  # which spares most images a full decoding
             return _Match(exact=False)
         upright = load_image(image).to_pil()
         digests = _Digests.of(image, upright)
         similar = [] if _is_frame(image) else self._alike(upright, _TOLERANCE)
         return _Match(not self._known.isdisjoint(digests), digests.pixels, similar)
 
-    def holds(self, image: ImageLike) -> bool:
-        """Tell whether `image` is exactly one of them. A bad file raises `ImageError`."""
-        return self._compare(image).exact
+    def holds(self, image: ImageLike, preview: Photo | None = None) -> bool:
+        """Tell whether `image` is exactly one of them. A bad file raises `ImageError`.
+
+        `preview` is the image at any size, if it has been loaded already.
+        """
+        return self._compare(image, preview).exact
 
     def _match(self, entry: Entry) -> _Match:
         sampled = self._is_sampled(entry.image)
