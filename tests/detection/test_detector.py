@@ -214,7 +214,10 @@ def test_labelled_photos_are_no_background_and_no_fair_test(
     copy = shutil.copy(scenes.images[0], tmp_path)
     others = [copy, unseen.images[0], unseen.images[1], brgpu.Hit(0, str(tmp_path / "gone.jpg"), 0)]
     feed = brgpu.DetectorDataModule(scenes, val=unseen.subset([0]), background=others)
-    assert feed.background(0) == [unseen.images[1]]
+    expected = list(detector.features.cached(unseen.images[1:2]))
+    torch.testing.assert_close(
+        [m[0] for m in feed.background_maps(detector.features, 0)], [expected[0][0]]
+    )
     detector.evaluate(unseen.subset([0]))
     assert not caplog.text
     with pytest.raises(brgpu.BrgpuError, match="All 2 images to measure on are training images"):

@@ -26,7 +26,8 @@ trainer = pl.Trainer(
 )
 trainer.fit(module, datamodule=data)
 module.detector.save(f"{folder}/{ranks}-{trainer.global_rank}")
-print("val_map", float(trainer.callback_metrics["val_map"]))
+score = float(trainer.callback_metrics["val_map"])
+sys.stdout.write(f"val_map {score}\\n")  # in one piece, since both ranks write
 """
 
 

@@ -85,7 +85,6 @@ def test_detections_can_be_indexed_and_masked():
         (lambda d, data: d.searching(stop=math.nan), "stop must be a number"),
         (lambda d, data: d.detect(None), "images is None"),
         (lambda d, data: d.detect([None]), "not NoneType"),
-        (lambda d, data: d.detect(data), "not Dataset"),
         (lambda d, data: d.detect(data.images, threshold="0.5"), "threshold must be a number"),
         (lambda d, data: d.evaluate(data.images), "not list"),
         (lambda d, data: d.evaluate(data.subset([])), "has no images"),
@@ -122,7 +121,7 @@ def test_a_run_that_reads_nothing_is_an_error(detector, scenes, tmp_path):
     with pytest.raises(brgpu.BrgpuError, match=r"Every image was skipped.*a\.jpg"):
         detector.detect(broken)
     with pytest.raises(brgpu.BrgpuError, match=r"No background photo can be read.*a\.jpg"):
-        brgpu.DetectorDataModule(scenes, background=broken).background(0)
+        brgpu.DetectorDataModule(scenes, background=broken).background_maps(detector.features, 0)
     assert detector.detect([]) == []
 
 

@@ -253,7 +253,7 @@ def test_a_trainers_precision_and_a_full_memory_change_nothing(scenes, small, mo
         return module.detector.bundle().fingerprint()
 
     expected = fit("32-true")
-    monkeypatch.setattr("brgpu.detection.training.data._MEMORY", 100_000)
+    monkeypatch.setattr("brgpu.detection.training.map_store._MEMORY", 100_000)
     assert fit("bf16-mixed") == expected
     with pytest.raises(brgpu.BrgpuError, match="precision"):
         fit("bf16-true")

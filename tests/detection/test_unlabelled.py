@@ -37,7 +37,8 @@ def cats(scenes, tmp_path):
 def test_they_are_background(cats):
     feed = brgpu.DetectorDataModule(cats)
     expected = {str(path) for path in (cats / "images").iterdir() if int(path.stem) >= 8}
-    assert len(feed.data) == 8 and set(feed.background(0)) == expected
+    drawn = feed.background.draw(0, lambda size: size, feed.seen)
+    assert len(feed.data) == 8 and {photo.key for photo in drawn} == expected
 
 
 @pytest.mark.parametrize("ranker", ["anchor", "chi2"])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from brgpu.detection.arguments import DatasetLike
+from brgpu.detection.arguments import DatasetLike, check_dataset
 from brgpu.detection.detector import Detector
 from brgpu.detection.training.isolation import isolated
 
@@ -17,6 +17,7 @@ def train(
     options: Mapping[str, Any],
 ) -> Detector:
     """Do the work of `Detector.train`. Even the import of Lightning must be isolated."""
+    check_dataset(data)
     with isolated(device):
         from brgpu.detection.training.fit import fit_best
 

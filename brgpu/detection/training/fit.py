@@ -65,8 +65,8 @@ def fit_best(
     val = data_module.val
     if val is None or len(candidates) == 1:
         return first
-    modules = (DetectorModule(**more | {"vocabulary": first.features}) for more in candidates[1:])
-    rest = (_fit(module, data_module, device) for module in modules)
+    shared: dict[str, Any] = {"vocabulary": first.features}
+    rest = (_fit(DetectorModule(**more | shared), data_module, device) for more in candidates[1:])
 
     def quality(detector: Detector) -> float:
         # The data module has left out the training images already.

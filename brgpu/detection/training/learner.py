@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from brgpu.detection.detector import Detector
 from brgpu.detection.features import Features
@@ -96,12 +96,15 @@ class Learner(ABC, Generic[SettingsT]):
         return self.usual_rounds
 
     @abstractmethod
-    def batches(self, ranks: Ranks, rounds: int) -> Iterator[Any]:
-        """Yield this rank's batches in this one of so many `rounds`. Every rank has as many."""
+    def batches(self, ranks: Ranks, rounds: int, per_step: int) -> Iterator[Any]:
+        """Yield this rank's batches for this round. Every rank has as many.
+
+        There are `rounds` rounds in all, and the optimisers step once in `per_step` batches.
+        """
 
     @abstractmethod
-    def step(self, batch: Any, optimisers: list[Any], backward: Any) -> dict[str, Any]:
-        """Learn from a batch, and return what to log."""
+    def step(self, batch: Any, optimisers: list[torch.optim.Optimizer]) -> Tensor | None:
+        """Work on a batch. If it `uses_gradients`, set the learning rates and return the loss."""
 
     def end_round(self, ranks: Ranks) -> dict[str, float]:
         """Learn from the whole round, and return what to log."""

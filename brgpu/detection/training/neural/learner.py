@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,8 +45,9 @@ _UNCALIBRATED = [1, 0]  # the slope and shift of the logits
 
 
 class NeuralBatch(NamedTuple):
-    """Windows of images, and the number of the step, from 0, that learns from them."""
+    """Windows of images. The batches, and the steps that learn from them, count from 0."""
 
+    number: int
     step: int
     crops: Crops
 
@@ -143,12 +144,16 @@ class NeuralLearner(Learner[NeuralSettings]):
         end = self.settings.steps * (self.round + 1) // rounds
         return range(first, max(end, first + 1))
 
-    def batches(self, ranks: Ranks, rounds: int) -> Iterator[NeuralBatch]:
+    def batches(self, ranks: Ranks, rounds: int, per_step: int) -> Iterator[NeuralBatch]:
         steps = self._steps(rounds)
+        numbers = range(steps.start * per_step, steps.stop * per_step)
         size = math.ceil(self.settings.batch / ranks.count)
         seed = f"{self.settings.seed} {self.round} {ranks.rank}"
-        crops = self._cropper.batches(len(steps), size, seed, fastest_dtype(self._ranking.device))
-        return map(NeuralBatch, steps, crops)
+        windows = self._cropper.batches(
+            len(numbers), size, seed, fastest_dtype(self._ranking.device)
+        )
+        for number, crops in zip(numbers, windows, strict=True):
+            yield NeuralBatch(number, number // per_step, crops)
 
     def _loss(self, crops: Crops, generator: torch.Generator) -> Tensor:
         batch, rows, columns, _ = crops.tokens.shape
@@ -178,16 +183,11 @@ class NeuralLearner(Learner[NeuralSettings]):
         muon_rate = _MUON_RATE * (1 if self.settings.from_scratch else _FINE_TUNING)
         return [muon_rate * share, _ADAM_RATE * share]
 
-    def step(self, batch: NeuralBatch, optimisers: list[Any], backward: Any) -> dict[str, Any]:
-        generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + batch.step)
-        loss = self._loss(batch.crops, generator)
-        backward(loss)
-        torch.nn.utils.clip_grad_norm_(self.weights.parameters(), 10.0)
+    def step(self, batch: NeuralBatch, optimisers: list[torch.optim.Optimizer]) -> Tensor:
         for optimiser, rate in zip(optimisers, self._learning_rates(batch.step), strict=True):
             optimiser.param_groups[0]["lr"] = rate
-            optimiser.step()
-            optimiser.zero_grad()
-        return {"loss": loss.detach()}
+        generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + batch.number)
+        return self._loss(batch.crops, generator)
 
     def finish(self) -> None:
         """Round the weights as a file keeps them, and calibrate on images that it has not seen."""

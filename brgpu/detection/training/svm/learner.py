@@ -103,13 +103,13 @@ class SvmLearner(Learner[SvmSettings]):
             ranking = SvmRanking.untrained(settings, limits, edges, self.custom_parts)
             self.detector = Detector(classes, features, ranking, data.origin)
 
-    def batches(self, ranks: Ranks, rounds: int) -> Iterator[MiningBatch]:
+    def batches(self, ranks: Ranks, rounds: int, per_step: int) -> Iterator[MiningBatch]:
         return self._rounds.batches(self.round, ranks)
 
     @torch.no_grad()
-    def step(self, batch: MiningBatch, optimisers: list[Any], backward: Any) -> dict[str, Any]:
+    def step(self, batch: MiningBatch, optimisers: list[torch.optim.Optimizer]) -> None:
         if not batch.truth:
-            return {}
+            return
         miner = Miner(self._ranking, Pyramid(batch.maps, self.settings), batch.truth)
         generator = torch.Generator().manual_seed(self.settings.seed * 100_003 + batch.number)
         found = miner.violations() if self.round else miner.paths(generator)
@@ -117,7 +117,6 @@ class SvmLearner(Learner[SvmSettings]):
         found = {key: constraints.to("cpu") for key, constraints in found.items()}
         leaves_on_cpu = {label: (x.cpu(), offsets.cpu()) for label, (x, offsets) in leaves.items()}
         self._mined.append(_Mined(batch.number, found, leaves_on_cpu))
-        return {}
 
     @torch.no_grad()
     def end_round(self, ranks: Ranks) -> dict[str, float]:
