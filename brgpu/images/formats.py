@@ -24,6 +24,7 @@ class _Tiff(TiffImagePlugin.TiffImageFile):
         """
         limit = Image.MAX_IMAGE_PIXELS
         if limit is not None and self.width * self.height > limit and self._im is None:
+            assert self._tile_size
             self.im = Image.new(self.mode, self._tile_size, None).im
         super().load_prepare()
 

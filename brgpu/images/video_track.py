@@ -232,10 +232,7 @@ def open_track(path: str) -> Iterator[Track]:
         raise ImageError(path, "no decoder for video; install the package 'av'") from error
     options = {"format_whitelist": _FORMATS}
     try:
-        with (
-            _open_file(path) as file,
-            av.open(file, "r", options=options, metadata_errors="replace") as container,
-        ):
+        with _open_file(path) as file, av.open(file, "r", options=options) as container:
             cover = av.stream.Disposition.attached_pic
             stream = next((s for s in container.streams.video if not s.disposition & cover), None)
             if stream is None:
