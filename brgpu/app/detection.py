@@ -137,12 +137,11 @@ def train(
 ) -> None:
     """Train a detector on images with boxes."""
     from brgpu.detection.settings import BACKGROUND
-    from brgpu.storage.atomic import refuse_existing, require_writable
     from brgpu.storage.bundle import check_replaceable
+    from brgpu.storage.targets import check_file
 
-    refuse_existing(out, force)
+    check_file(out, force)
     check_replaceable(out, "detector")
-    require_writable(out)
     chosen = {"features": features, "ranker": ranker, "paper": paper, "from_scratch": from_scratch}
     options: dict[str, Any] = {k: v for k, v in chosen.items() if v} | parse_settings(assignments)
     data = brgpu.Dataset.resolve(dataset, split, training=True, frame=frame)
@@ -202,12 +201,12 @@ def detect(
         raise BadParameter("Give --export and --out together.")
     if empty and not export:
         raise BadParameter("--empty needs --export.")
-    from brgpu.datasets.export import check_target
+    from brgpu.datasets.export import check_export
     from brgpu.pictures.save import save_drawing
     from brgpu.storage.names import Names
 
     if export and out:
-        check_target(out, export, force)
+        check_export(out, export, force)
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
     names = Names()
     kept = []
@@ -258,10 +257,10 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Average precision of a detector, by class."""
-    from brgpu.pictures.save import check_target, save_picture
+    from brgpu.pictures.save import check_picture, save_picture
 
     if plot:
-        check_target(plot, force)
+        check_picture(plot, force)
     detector = brgpu.Detector.load(model, device=device).searching(**parse_settings(assignments))
     data = brgpu.Dataset.resolve(dataset, split, training=False, frame=frame, unlabelled=unlabelled)
     result = detector.evaluate(data, metric=metric, include_training=include_training)

@@ -197,16 +197,16 @@ def search(
     )
     if instance and (other_query or not like):
         raise BadParameter("--instance takes --like, and no other query.")
-    from brgpu.pictures import save as pictures
-    from brgpu.retrieval import export as exports
-    from brgpu.storage.atomic import refuse_existing
+    from brgpu.pictures.save import check_picture
+    from brgpu.retrieval.export import checked_kind
+    from brgpu.storage.targets import check_file
 
     if sheet:
-        pictures.check_target(sheet, force)
+        check_picture(sheet, force)
     if export:
-        exports.check_target(export, force)
+        checked_kind(export, force)
     if save and save != concept:
-        refuse_existing(save, force)
+        check_file(save, force)
     opened = open_index(index, device)
     examples = _cropped(like or [], crop)
     options: dict[str, Any] = {

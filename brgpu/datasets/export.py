@@ -27,8 +27,9 @@ from brgpu.images.perceptual import copy_groups, perceptual_hash
 from brgpu.images.walk import IGNORE_MARK
 from brgpu.progress import progress
 from brgpu.storage.atomic import PathLike
-from brgpu.storage.folders import check_folder, replacing_folder
+from brgpu.storage.folders import replacing_folder
 from brgpu.storage.names import Names
+from brgpu.storage.targets import check_folder, require_marked
 
 _LOSSY = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF")
 # Above this many pixels, a PNG of a compressed photo would cost megabytes and seconds.
@@ -46,14 +47,12 @@ class _Saved(NamedTuple):
     hash: bytes  #: its perceptual hash, or nothing if no split needs it
 
 
-def check_target(folder: PathLike, format: str, force: bool) -> None:
+def check_export(folder: PathLike, format: str, force: bool) -> None:
     """Refuse a format or folder that cannot be exported to. Call it before long work."""
     if format not in FORMATS:
         raise BrgpuError(f"Unknown format '{format}'; choose from {', '.join(sorted(FORMATS))}.")
     check_folder(folder, force)
-    images = Path(folder, FORMATS[format].image_folder)
-    if images.is_dir() and any(images.iterdir()) and not (images / IGNORE_MARK).exists():
-        raise BrgpuError(f"{images} holds other files; choose another folder.")
+    require_marked(Path(folder, FORMATS[format].image_folder), IGNORE_MARK)
 
 
 def reads_alike_everywhere(image: Image.Image, path: str) -> bool:
@@ -126,7 +125,7 @@ def export(
     val: float | None,
 ) -> None:
     """Write the entries, with classes in the order of `ids`. See `Dataset.export`."""
-    check_target(folder, format, force)
+    check_export(folder, format, force)
     layout = FORMATS[format]
     share = layout.val_share if val is None else val
     if not 0 <= share < 1:

@@ -11,28 +11,23 @@ from brgpu.errors import BrgpuError, MissingError
 from brgpu.images.load import is_path, is_still_file, load_image
 from brgpu.images.walk import IGNORE_MARK
 from brgpu.progress import progress
-from brgpu.storage.atomic import PathLike, copy_file, refuse_existing, replacing
+from brgpu.storage.atomic import PathLike, copy_file, replacing
+from brgpu.storage.targets import check_file, check_folder, require_marked
 
 _KINDS = {".csv": "table", ".json": "table", ".png": "sheet", ".jpg": "sheet", ".jpeg": "sheet"}
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
-def check_target(target: PathLike, force: bool) -> str:
+def checked_kind(target: PathLike, force: bool) -> str:
     """Whether `target` is to be a "table", a "sheet" or a folder of "copies". Call it early."""
     if not is_path(target):
         raise BrgpuError(f"The target must be a path, not {target!r}.")
     path = Path(target)
     if kind := _KINDS.get(path.suffix.lower()):
-        refuse_existing(path, force)
+        check_file(path, force)
         return kind
-    if path.exists() and not path.is_dir():
-        raise BrgpuError(f"{path} is a file; copies need a folder.")
-    if path.is_dir() and any(path.iterdir()):
-        # Copies in a folder of the user's own could replace files, and would be indexed.
-        if not (path / IGNORE_MARK).exists():
-            raise BrgpuError(f"{path} holds other files; choose a new or empty folder.")
-        if not force:
-            raise BrgpuError(f"{path} exists; choose another name, or add to it with --force.")
+    require_marked(path, IGNORE_MARK)  # among a user's files, copies could replace some
+    check_folder(path, force)
     return "copies"
 
 

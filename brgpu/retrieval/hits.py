@@ -138,7 +138,7 @@ class Hits(list[Hit]):
                 name, a folder for copies of the photos and the videos' frames.
             force: Replace the target if it exists. Nothing else is ever replaced or deleted.
         """
-        kind = export.check_target(target, force)
+        kind = export.checked_kind(target, force)
         if kind == "sheet":
             save_picture(self.sheet(), target, force=force)
         elif kind == "copies":

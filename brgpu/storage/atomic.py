@@ -4,12 +4,9 @@ import errno
 import os
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from brgpu.errors import BrgpuError
 
 PathLike = str | os.PathLike[str]
 
@@ -71,20 +68,3 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[Path]:
             sync(target.parent)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def refuse_existing(path: PathLike, force: bool) -> None:
-    """Guard an export's target."""
-    if Path(path).is_dir():
-        raise BrgpuError(f"{path} is a folder; give a file name.")
-    if os.path.lexists(path) and not force:
-        raise BrgpuError(f"{path} exists; choose another name, or replace it with --force.")
-
-
-def require_writable(path: PathLike) -> None:
-    """Fail now, not after long work, if `path` cannot be written."""
-    folder = next(parent for parent in Path(path).absolute().parents if parent.exists())
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise BrgpuError(f"Cannot write {path}: {error.strerror}.") from error

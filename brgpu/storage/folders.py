@@ -9,20 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from brgpu.errors import BrgpuError
-from brgpu.storage.atomic import PathLike, replacing, require_writable
+from brgpu.storage.atomic import PathLike, replacing
 
 #: Lists what an export wrote, in its top folder.
 EXPORT_LIST = ".brgpu-export"
-
-
-def check_folder(folder: PathLike, force: bool) -> None:
-    """Refuse a target that is a file, is not writable or, without `force`, is not empty."""
-    path = Path(folder)
-    if os.path.lexists(path) and not path.is_dir():
-        raise BrgpuError(f"{path} is a file; give a folder.")
-    if path.is_dir() and any(path.iterdir()) and not force:
-        raise BrgpuError(f"{path} exists; choose another name, or write into it with --force.")
-    require_writable(path)
 
 
 def _files_under(folder: Path) -> set[str]:

@@ -36,7 +36,7 @@ from brgpu.retrieval.matrices import float_blocks
 from brgpu.retrieval.store import catalogue
 from brgpu.retrieval.store import folder as store
 from brgpu.retrieval.store.records import Record
-from brgpu.storage.atomic import require_writable
+from brgpu.storage.targets import require_writable
 
 DEFAULT_ENCODER = "siglip"
 
