@@ -50,6 +50,13 @@ def as_images(images: Any) -> Any:
     return images
 
 
+def gives_single_items(loader: object) -> bool:
+    """Tell whether iterating over a dataset or loader gives its items, and not batches of them."""
+    if isinstance(loader, torch_data.DataLoader):
+        return loader.batch_sampler is None
+    return isinstance(loader, torch_data.Dataset)
+
+
 def images_in_batch(batch: Any) -> Iterator[ImageLike]:
     """Return the images of a loader's batch, without any targets.
 
@@ -59,7 +66,7 @@ def images_in_batch(batch: Any) -> Iterator[ImageLike]:
     if _is_image(batch) or isinstance(batch, Mapping):
         batch = [batch]
     elif isinstance(batch, list | tuple) and batch and _holds_images(batch[0]):
-        batch = batch[0]
+        batch = batch if _are_pairs(batch) else batch[0]
     return map(_image_of, batch)
 
 
@@ -78,3 +85,21 @@ def _holds_images(value: object) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim == 4
     return isinstance(value, list | tuple) and all(map(_is_image, value))
+
+
+def _are_pairs(batch: Sequence[Any]) -> bool:
+    """Tell pairs whose target could pass for an image, as a file name or mask does, from columns.
+
+    Every pair starts with an image, and its target is of another kind.
+    """
+    if not all(isinstance(part, list | tuple) and part and _is_image(part[0]) for part in batch):
+        return False
+    start_alike = len({is_path(part[0]) for part in batch}) == 1
+    return start_alike and len(set(map(_kind, batch[0]))) > 1
+
+
+def _kind(image: Any) -> object:
+    """Return what the images of a dataset usually share, and their masks and names do not."""
+    if isinstance(image, Tensor | np.ndarray):
+        return image.dtype, min(image.shape)  # the latter is the number of channels
+    return image.mode if isinstance(image, Image.Image) else "path"

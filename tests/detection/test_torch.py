@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import math
 import pickle
 
@@ -101,6 +102,22 @@ def test_every_kind_of_loader_gives_each_image_once(detector, unseen, images):
     sources += [DataLoader(items, 2, collate_fn=as_columns) for items in (pairs, photos)]
     for source in sources:
         assert boxes_of(detector.detect(source)) == expected
+
+
+def test_a_name_or_mask_beside_each_image_is_not_taken_for_one(neural, unseen, images):
+    expected = boxes_of(neural.detect(images, threshold=0))
+    assert expected[0] != expected[1] != expected[2]
+    masks = [image[:1].byte() for image in images]
+    photos = [Image.open(path) for path in unseen.images[:3]]
+    for columns in (
+        (images, unseen.images[:3]),
+        (images, masks),
+        (photos, [photo.convert("P") for photo in photos]),
+    ):
+        pairs = list(zip(*columns, strict=True))
+        for size, collate in itertools.product((2, 3), (list, as_columns)):
+            loader = DataLoader(pairs, size, collate_fn=collate)
+            assert boxes_of(neural.detect(loader, threshold=0)) == expected
 
 
 def test_a_torch_dataset_trains_the_same_detector_and_keeps_its_labels(scenes, unseen, detector):

@@ -130,3 +130,12 @@ def test_the_starter_and_each_background_photo_are_read_once(scenes, unseen, sma
     options = small | {"from_scratch": False, "resolution": 140, "steps": 1, "device": "cpu"}
     brgpu.Detector.train(scenes[:2], background=unseen.images[10:13], **options)
     assert [read.count(name) for name in ["starter", *unseen.images[10:13]]] == [1] * 4
+
+
+def test_predict_takes_items_that_are_not_batched(scenes, unseen, small):
+    module = brgpu.DetectorModule(steps=1, **small)
+    trainer(max_epochs=1).fit(module, brgpu.DetectorDataModule(scenes[:2]))
+    expected = [[module.detector.detect(image)[0]] for image, _ in unseen[:2]]
+    named = [(unseen[row][0], unseen.images[row]) for row in range(2)]
+    for loader in (unseen[:2], DataLoader(unseen[:2], None), DataLoader(named, None)):
+        assert trainer().predict(module, loader) == expected

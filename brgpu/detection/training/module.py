@@ -17,7 +17,7 @@ from brgpu.detection.features import Features
 from brgpu.detection.results import Detections, score_detections
 from brgpu.detection.settings import CUSTOM, Settings
 from brgpu.detection.svm.ranking import Ranker, TaskMap
-from brgpu.detection.torch_data import images_in_batch, named_as
+from brgpu.detection.torch_data import gives_single_items, images_in_batch, named_as
 from brgpu.detection.training.data import DetectorDataModule, WholeImages
 from brgpu.detection.training.learner import Learner, Ranks
 from brgpu.detection.training.optimiser import JointOptimiser
@@ -272,6 +272,10 @@ class DetectorModule(pl.LightningModule):
     ) -> list[Detections]:
         if isinstance(batch, WholeImages):
             return self.detector.detect(batch.images, distributed=self.trainer.world_size > 1)
+        loaders = self.trainer.predict_dataloaders
+        loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
+        if gives_single_items(loader):
+            batch = [batch]
         return self.detector.detect(images_in_batch(batch))
 
     # Checkpoints
