@@ -139,3 +139,17 @@ def test_predict_takes_items_that_are_not_batched(scenes, unseen, small):
     named = [(unseen[row][0], unseen.images[row]) for row in range(2)]
     for loader in (unseen[:2], DataLoader(unseen[:2], None), DataLoader(named, None)):
         assert trainer().predict(module, loader) == expected
+
+
+@pytest.mark.parametrize("per_step", [1, 2])
+def test_resuming_in_the_middle_of_an_epoch_repeats_no_step(per_step, scenes, small, tmp_path):
+    def fit(resume=None, **options):
+        fitting = trainer(max_epochs=2, accumulate_grad_batches=per_step, **options)
+        module = brgpu.DetectorModule(steps=6, **small)
+        fitting.fit(module, brgpu.DetectorDataModule(scenes[:3]), ckpt_path=resume)
+        assert fitting.global_step == 6
+        return module.detector.bundle().fingerprint()
+
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = fit(callbacks=[saver], enable_checkpointing=True)
+    assert [fit(tmp_path / f"step={step}.ckpt") for step in (2, 3, 4)] == [whole] * 3

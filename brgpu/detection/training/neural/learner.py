@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +58,7 @@ class NeuralLearner(Learner[NeuralSettings]):
     uses_gradients = True
     _starter: Bundle | None = None
     _negatives: GenericNegatives | None = None
+    _next_batch = 0  # the number of the batch to go on from in a round that was begun
 
     @property
     def usual_rounds(self) -> int:
@@ -152,8 +153,10 @@ class NeuralLearner(Learner[NeuralSettings]):
         windows = self._cropper.batches(
             len(numbers), size, seed, fastest_dtype(self._ranking.device)
         )
+        first = min(self._next_batch, numbers[-1])  # a round without a batch would never end
         for number, crops in zip(numbers, windows, strict=True):
-            yield NeuralBatch(number, number // per_step, crops)
+            if number >= first:
+                yield NeuralBatch(number, number // per_step, crops)
 
     def _loss(self, crops: Crops, generator: torch.Generator) -> Tensor:
         batch, rows, columns, _ = crops.tokens.shape
@@ -187,7 +190,12 @@ class NeuralLearner(Learner[NeuralSettings]):
         for optimiser, rate in zip(optimisers, self._learning_rates(batch.step), strict=True):
             optimiser.param_groups[0]["lr"] = rate
         generator = torch.Generator().manual_seed(self.settings.seed * 1_000_003 + batch.number)
+        self._next_batch = batch.number + 1
         return self._loss(batch.crops, generator)
+
+    def end_round(self, ranks: Ranks) -> dict[str, float]:
+        self._next_batch = 0
+        return {}
 
     def finish(self) -> None:
         """Round the weights as a file keeps them, and calibrate on images that it has not seen."""
@@ -207,6 +215,12 @@ class NeuralLearner(Learner[NeuralSettings]):
         ranking.settings = self.with_defaults(
             {"threshold": threshold, "stop": float(f"{stop:.2g}")}
         )
+
+    def state(self) -> dict[str, Any]:
+        return {"next_batch": self._next_batch}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._next_batch = state.get("next_batch", 0)  # brgpu 0.2 did not record it
 
 
 def _drop_out(tokens: Tensor, generator: torch.Generator) -> None:
