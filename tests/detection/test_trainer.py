@@ -153,3 +153,14 @@ def test_resuming_in_the_middle_of_an_epoch_repeats_no_step(per_step, scenes, sm
     saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     whole = fit(callbacks=[saver], enable_checkpointing=True)
     assert [fit(tmp_path / f"step={step}.ckpt") for step in (2, 3, 4)] == [whole] * 3
+
+
+def test_resuming_a_calibrated_run_keeps_the_users_stop(scenes, small, tmp_path):
+    data = brgpu.DetectorDataModule(scenes[:2])
+    fitting = trainer(max_epochs=1)
+    fitting.fit(module := brgpu.DetectorModule(steps=2, stop=0.02, **small), data)
+    module.detector.ranking.calibration = torch.tensor([2.0, 1.0])
+    fitting.save_checkpoint(path := tmp_path / "last.ckpt")
+    resumed = brgpu.DetectorModule(steps=2, stop=0.02, **small)
+    trainer(max_epochs=2).fit(resumed, data, ckpt_path=path)
+    assert resumed.detector.settings.stop == 0.02

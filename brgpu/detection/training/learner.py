@@ -38,6 +38,7 @@ class Learner(ABC, Generic[SettingsT]):
 
     Attributes:
         settings: The settings. `plan` adds what it chooses from the data.
+        initial_settings: The settings that it was made with, before any data or checkpoint.
         given: The names of the settings that the user chose, which must stay as they are.
         vocabulary: Another detector's features, if they are to be shared.
         custom_parts: The user's own objects, for the ranking.
@@ -57,6 +58,7 @@ class Learner(ABC, Generic[SettingsT]):
         custom_parts: CustomParts,
     ) -> None:
         self.settings = settings
+        self.initial_settings = settings
         self.given = given
         self.vocabulary = vocabulary
         self.custom_parts = custom_parts

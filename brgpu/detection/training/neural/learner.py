@@ -126,7 +126,7 @@ class NeuralLearner(Learner[NeuralSettings]):
         """Undo what `finish` did, in order to go on from a finished run."""
         ranking = self._ranking
         if ranking.calibration.tolist() != _UNCALIBRATED:
-            self.settings = self.settings.changed(stop=NeuralSettings.stop)
+            self.settings = self.settings.changed(stop=self.initial_settings.stop)
             ranking.settings = self.settings
             ranking.calibration = ranking.calibration.new_tensor(_UNCALIBRATED)
 
