@@ -88,6 +88,7 @@ def test_what_cannot_work_is_refused_in_one_line(scenes, detector):
     calls = {
         "without gradients; leave": lambda: trainer(gradient_clip_val=1).fit(module, data),
         "without gradients": lambda: trainer(accumulate_grad_batches=2).fit(module, data),
+        "precision unset": lambda: trainer(precision="64-true").fit(module, data),
         r"DetectorDataModule\(loader": lambda: trainer().fit(module, DataLoader(scenes)),
         "nothing to train on": lambda: trainer().fit(module, brgpu.DetectorDataModule()),
         "val=": lambda: trainer().validate(module, data),
@@ -105,6 +106,9 @@ def test_an_svm_stops_after_its_rounds(scenes, detector):
     module = brgpu.DetectorModule(vocabulary=detector.features, rounds=1)
     fitting.fit(module, brgpu.DetectorDataModule(scenes[:4]))
     assert fitting.global_step == 2
+    further = trainer(max_epochs=2)
+    further.fit(module, brgpu.DetectorDataModule(scenes[:4]))
+    assert further.global_step == 2
 
 
 def test_val_calibrates_in_any_spelling_and_resuming_keeps_that(scenes, unseen, small, tmp_path):

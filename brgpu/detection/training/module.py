@@ -123,7 +123,10 @@ class DetectorModule(pl.LightningModule):
         return []
 
     def setup(self, stage: str) -> None:
-        if self.learner.uses_gradients and self.trainer.precision not in ("32-true", "bf16-mixed"):
+        precisions = ["32-true", "bf16-mixed"]
+        if not self.learner.uses_gradients:  # it is not affected by the scaling of the loss
+            precisions.append("16-mixed")
+        if self.trainer.precision not in precisions:
             raise BrgpuError(
                 "The ranker chooses its own number types; leave the Trainer's precision unset."
             )
@@ -163,10 +166,14 @@ class DetectorModule(pl.LightningModule):
         return data
 
     @property
-    def _rounds(self) -> int:
-        """The trainer's epochs or, if the user has set no limit, the learner's usual number."""
+    def _max_epochs(self) -> int | None:
+        """The trainer's limit, if the user has set one."""
         epochs = self.trainer.max_epochs or 0
-        return epochs if 0 < epochs < _DEFAULT_MAX_EPOCHS else self.learner.usual_rounds
+        return epochs if 0 < epochs < _DEFAULT_MAX_EPOCHS else None
+
+    @property
+    def _rounds(self) -> int:
+        return self._max_epochs or self.learner.usual_rounds
 
     def on_fit_start(self) -> None:
         learner = self.learner
@@ -229,7 +236,9 @@ class DetectorModule(pl.LightningModule):
             self.learner.round += 1
             if self.learner.round >= self._rounds:
                 self.learner.finish()
-                self.trainer.should_stop = True
+                # A solver has no schedule to end, so a trained one can go on for `max_epochs` more.
+                if self.learner.uses_gradients or not self._max_epochs:
+                    self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
         if not self.learner.final:  # the trainer stopped early
