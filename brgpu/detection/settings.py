@@ -1,7 +1,8 @@
 """The settings of the search, and those that every ranker has.
 
 Each family of rankers adds its own in a subclass, in `neural/settings.py` and `svm/settings.py`.
-A field's name is the option's name in `Detector.train` and in `--set`.
+A field's name is the option's name in `Detector.train` and in `--set`. Its type is bool, int, float
+or str, and a family gives each field a default.
 """
 
 import math
@@ -88,7 +89,7 @@ class Settings(SearchSettings):
 
     Attributes:
         ranker: The name of what scores the sets of boxes.
-        features: "dinov2" or "sift".
+        features: The name of what it sees of an image; one of the class's `feature_names`.
         model: The id or folder of the DINOv2.
         resolution: DINOv2 sees an image at the area of a square with this side, in pixels.
         scheme: How a set of boxes is split; one of `partition.SCHEMES`.
@@ -110,9 +111,12 @@ class Settings(SearchSettings):
     flips: bool = True
     seed: int = 0
 
+    #: A family with `Features` of its own lists their names here.
+    feature_names: ClassVar[tuple[str, ...]] = ("dinov2", "sift")
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_choice("features", ("dinov2", "sift"))
+        self._require_choice("features", self.feature_names)
         self._require_choice("scheme", SCHEMES)
         self._require_positive("leaf", "min_size")
         if not 56 <= self.resolution <= 4096:
@@ -126,7 +130,7 @@ class Settings(SearchSettings):
     def in_use(self) -> dict[str, Any]:
         """Return the settings that have an effect, with those of the search last."""
         values = asdict(self)
-        if self.features == "sift":
+        if self.features != "dinov2":
             del values["model"], values["resolution"]
         of_search = {name: values.pop(name) for name in SearchSettings.names()}
         return values | of_search
