@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from brgpu.datasets.dataset import Dataset
+from brgpu.errors import BrgpuError
 from brgpu.images.decode import Size
 from brgpu.images.load import ImageLike
 from brgpu.indexing import Rows, select_rows
@@ -110,11 +111,12 @@ class Detections:
 
     def draw(self) -> Image:
         """Return the image with its boxes drawn on it, as a PIL image."""
-        assert self.image is not None
+        if self.image is None:
+            raise BrgpuError("These detections have no image to draw on; set their .image first.")
         return draw_boxes(self.image, self.boxes.cpu(), self.labels, self.scores.cpu())
 
     def _repr_jpeg_(self) -> bytes | None:
-        return self.draw()._repr_jpeg_()
+        return None if self.image is None else self.draw()._repr_jpeg_()
 
 
 @dataclass

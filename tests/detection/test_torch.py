@@ -150,3 +150,10 @@ def test_reordered_detections_are_cut_by_score():
     for key in (3, [True, False]):
         with pytest.raises(IndexError):
             found[key]
+
+
+def test_detections_without_an_image_show_as_text():
+    found = brgpu.Detections(torch.ones(1, 4), torch.ones(1), ["a"], 4, torch.ones(1))
+    assert found._repr_jpeg_() is None
+    with pytest.raises(brgpu.BrgpuError, match="no image"):
+        found.draw()
