@@ -96,9 +96,11 @@ def test_what_cannot_work_is_refused_in_one_line(scenes, detector):
         "predict=": lambda: trainer().predict(module, data),
         "not been trained": lambda: trainer().test(module, brgpu.DetectorDataModule(test=scenes)),
     }
+    constructor = DataLoader.__init__
     for message, call in calls.items():
         with pytest.raises(brgpu.BrgpuError, match=message):
             call()
+    assert DataLoader.__init__ is constructor
 
 
 def test_an_svm_stops_after_its_rounds(scenes, detector):

@@ -199,6 +199,15 @@ class DetectorDataModule(pl.LightningDataModule):
         classes = torch.tensor([self.data.classes.index(n) for n in entry.names], dtype=torch.long)
         return Targets(boxes, classes, ~torch.tensor(entry.ignore, dtype=torch.bool))
 
+    def setup(self, stage: str) -> None:
+        # Lightning patches `DataLoader` while it asks for one, and an error there leaves the patch.
+        if stage == "validate" and not self.val_dataloader():
+            raise BrgpuError("There is nothing to validate on; give DetectorDataModule val=.")
+        if stage == "test" and not self.test_dataloader():
+            raise BrgpuError("There is nothing to test on; give DetectorDataModule test=.")
+        if stage == "predict" and not self.predict_dataloader():
+            raise BrgpuError("There is nothing to detect in; give DetectorDataModule predict=.")
+
     def __iter__(self) -> Iterator[object]:
         return iter(self.feed())
 
@@ -208,22 +217,17 @@ class DetectorDataModule(pl.LightningDataModule):
 
     def val_dataloader(self) -> Batches:
         """Return the whole validation set as one batch. The module shares it among the ranks."""
-        if self.val is None and self.trainer and self.trainer.state.fn == "validate":
-            raise BrgpuError("There is nothing to validate on; give DetectorDataModule val=.")
         return Batches([self.val] if self.val else [])
 
     def test_dataloader(self) -> Batches:
         """Return the whole test set as one batch."""
-        if not (self.test or self.val):
-            raise BrgpuError("There is nothing to test on; give DetectorDataModule test=.")
-        return Batches([self.test or self.val])
+        data = self.test or self.val
+        return Batches([data] if data else [])
 
     def predict_dataloader(self) -> Batches:
         """Return the images to detect in as one batch. The module shares them among the ranks."""
         images = self._predict if self._predict is not None else self.test or self.val
-        if images is None:
-            raise BrgpuError("There is nothing to detect in; give DetectorDataModule predict=.")
-        return Batches([WholeImages(images)])
+        return Batches([] if images is None else [WholeImages(images)])
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
