@@ -124,6 +124,9 @@ class Detector:
             device: By default CUDA if there is one.
             options: Those of `DetectorModule`. If `c` is a list, one detector is trained for each
                 value, and the best on `val` is returned.
+
+        Returns:
+            The detector, on `device`. Its `settings` show what was chosen from the data.
         """
         from brgpu.detection.training.entry import train  # the model's only use of training
 
@@ -195,6 +198,9 @@ class Detector:
         Args:
             bundle: What the method of that name returned.
             ranker, task_map: As for `load`.
+
+        Returns:
+            The detector, which may share the bundle's tensors.
         """
         settings = from_stored(bundle.settings["settings"])
         family = family_of(settings.ranker)
@@ -234,6 +240,9 @@ class Detector:
             path: A file from `save`, or a Lightning checkpoint of a `DetectorModule`.
             device: By default CUDA if there is one.
             ranker, task_map: Your own objects, if it was trained with any.
+
+        Returns:
+            The detector, on `device`.
         """
         with opened_detector(check_path(path)) as bundle:
             return cls.from_bundle(bundle.to(choose_device(device)), ranker, task_map)
@@ -336,6 +345,9 @@ class Detector:
             maps: Each image's map, from `features.extract`.
             sizes: Each image's original width and height, in pixels.
             strategy: As for `detect_dataset`.
+
+        Returns:
+            One result for each map, in order, without an `image` or a `path`.
         """
         settings = self.settings
         with torch.autocast(self.device.type, enabled=False):  # a caller's would coarsen the boxes
@@ -360,6 +372,9 @@ class Detector:
             unlabelled: Whether images without a label file are "background", or to "skip".
             include_training: Also measure on images that it was trained on. By default they are
                 left out and counted, and it is an error if no others remain.
+
+        Returns:
+            Each class's average precision, from 0 to 1, and their mean.
         """
         check_metric(metric)
         data = Dataset.resolve(check_dataset(data), split, training=False, unlabelled=unlabelled)
