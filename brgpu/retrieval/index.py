@@ -120,6 +120,9 @@ class Index:
             encoder: Your own `Encoder` that it was built with, which is needed only to encode new
                 images or words; or the new place of its model folder. Any other is refused.
             device: By default CUDA if it works. Several cards share each search among them.
+
+        Returns:
+            The index, which follows any later commits.
         """
         index = cls(path, device)
         if encoder is not None:
@@ -185,6 +188,9 @@ class Index:
             out: A folder that does not exist, or is empty.
             names: N names, which hits give as their `path`.
             device: By default CUDA if it works.
+
+        Returns:
+            The index, to which `add` can append further vectors.
         """
         path = absolute_path("out", out)
         device = choose_device(device)
@@ -225,7 +231,7 @@ class Index:
     # What it holds
 
     def snapshot(self) -> Snapshot:
-        """The last commit, as brgpu's own modules use it."""
+        """Return the last commit, as brgpu's own modules use it."""
         with self._lock, catalogue.transaction(self.path) as source:
             meta = source.meta()
             if self._latest and self._latest.store.meta["id"] != meta.get("id"):

@@ -1,11 +1,16 @@
 """Photos that have no label file yet are learnt from, but not as photos without the object."""
 
 import shutil
+import weakref
 
 import pytest
+import torch
 
 import brgpu
 from brgpu.datasets.dataset import Dataset
+from brgpu.detection.seen import SeenImages
+from brgpu.detection.settings import BACKGROUND
+from brgpu.detection.training.background import Background
 
 
 def half_labelled(folder, data, labelled):
@@ -61,3 +66,21 @@ def test_five_raccoons_beside_forty_unlabelled(data, tmp_path):
     detector, test = brgpu.Detector.train(folder), raccoons.subset(range(100, 120))
     assert detector.evaluate(test, metric="voc10").map > 0.85
     assert sum(map(bool, detector.detect(test.images))) >= 15
+
+
+def test_a_stream_of_background_photos_is_sampled_and_not_held_whole():
+    alive = weakref.WeakSet()
+    most = 0
+
+    def photos():
+        nonlocal most
+        for number in range(5 * BACKGROUND):
+            photo = torch.full((3, 4, 4), number // 4, dtype=torch.uint8)
+            alive.add(photo)
+            most = max(most, len(alive))
+            yield photo
+
+    background = Background(photos(), [])
+    drawn = [int(photo.key.max()) for photo in background.draw(0, lambda size: size, SeenImages())]
+    assert most <= BACKGROUND + 5
+    assert len(drawn) == BACKGROUND and min(drawn) < 25 and max(drawn) > 225

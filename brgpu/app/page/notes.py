@@ -67,9 +67,9 @@ class Project:
     marks: dict[str, str]  #: key -> "right" or "wrong", the latest last
     spans: dict[str, Span]  #: key -> the seconds of video that its mark covers
 
-    def marked(self, verdict: str) -> list[str]:
-        """The keys with this verdict."""
-        return [key for key, mark in self.marks.items() if mark == verdict]
+    def marked(self, relevance: str) -> list[str]:
+        """The keys that are marked "right", or those marked "wrong"."""
+        return [key for key, mark in self.marks.items() if mark == relevance]
 
 
 class Notes:
@@ -143,10 +143,10 @@ class Notes:
             ]
             spans: dict[str, Span] = {}
             log = db.execute(query.format("key, verdict, start, stop", "marks"), [project])
-            for key, verdict, start, stop in log:
+            for key, relevance, start, stop in log:
                 marks.pop(key, None)
-                if verdict:
-                    marks[key] = verdict
+                if relevance:
+                    marks[key] = relevance
                 if start is not None:
                     spans[key] = (start, stop)
         number, name, text, sense = row
@@ -184,11 +184,11 @@ class Notes:
             project,
         )
 
-    def mark(self, project: int, verdicts: dict[str, str | None], spans: dict[str, Span]) -> None:
+    def mark(self, project: int, relevances: dict[str, str | None], spans: dict[str, Span]) -> None:
         """Add to the log of marks. None takes a mark off, and a video frame's has a span."""
-        rows = [(project, key, verdict) for key, verdict in verdicts.items()]
+        rows = [(project, key, relevance) for key, relevance in relevances.items()]
         entries = [
-            (*row, *spans.get(key, (None, None))) for key, row in zip(verdicts, rows, strict=True)
+            (*row, *spans.get(key, (None, None))) for key, row in zip(relevances, rows, strict=True)
         ]
         with self._db() as db:
             db.executemany("INSERT INTO marks VALUES (NULL, ?, ?, ?, ?, ?)", entries)

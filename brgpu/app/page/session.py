@@ -59,7 +59,7 @@ class _Query(NamedTuple):
 
 class _Mark(NamedTuple):
     key: str
-    verdict: str
+    relevance: str
     span: Span | None
 
 
@@ -134,7 +134,7 @@ class Session:
         by_key = {mark.key: mark for mark in marks}
         for key, hit in self.index.snapshot().items.find(by_key, hidden=True, copies=False):
             mark = by_key[key]
-            hits[mark.verdict].append(
+            hits[mark.relevance].append(
                 replace(hit, span=mark.span, is_run=True) if mark.span else hit
             )
         has_start = query.examples or (query.text and self.index.reads_text)
@@ -157,8 +157,8 @@ class Session:
         keys = self._keys(query.commit)
         keys.look_up(project.marks)
         marks = tuple(
-            _Mark(key, verdict, project.spans.get(key))
-            for key, verdict in project.marks.items()
+            _Mark(key, relevance, project.spans.get(key))
+            for key, relevance in project.marks.items()
             if keys.edited(key) not in project.marks  # a mark made after an edit overrules this one
         )
         return self._refined(query, marks)
@@ -167,18 +167,18 @@ class Session:
         """The best hits. Those marked wrong are not among them."""
         return self.index.search(self.concept(project), count, **filters)
 
-    def mark(self, number: int, verdicts: Mapping[str, str | None]) -> None:
+    def mark(self, number: int, relevances: Mapping[str, str | None]) -> None:
         """Save marks, by key. That of a video hit covers its span, as the page has shown it."""
         project, work = self._read(number)
         entries: dict[str, str | None] = {}
         spans = {}
-        for key, verdict in verdicts.items():
+        for key, relevance in relevances.items():
             hit = self.item(key, hidden=True)
-            if verdict is None:  # or an inherited mark would come back
+            if relevance is None:  # or an inherited mark would come back
                 entries |= {old: None for old in work.earlier[hit.key] if old in project.marks}
             elif span := self._span(project, hit):
                 spans[hit.key] = span
-            entries[hit.key] = verdict
+            entries[hit.key] = relevance
         self.notes.mark(number, entries, spans)
 
     def _span(self, project: Project, hit: brgpu.Hit) -> Span | None:
@@ -201,9 +201,9 @@ class Session:
             return
         clipped = brgpu.Dataset([hit], [boxes], [["box"] * len(boxes)]).boxes[0].tolist()
         self.notes.draw(number, hit.key, clipped)
-        verdict = "right" if clipped else "wrong"
-        if project.marks.get(hit.key) != verdict:
-            self.mark(number, {hit.key: verdict})
+        relevance = "right" if clipped else "wrong"
+        if project.marks.get(hit.key) != relevance:
+            self.mark(number, {hit.key: relevance})
 
     def boxes(self, number: int, work: Work, keys: list[str]) -> dict[str, dict[str, Any]]:
         """By key, the `boxes` and `scores` of those of these pictures that have any."""

@@ -54,11 +54,11 @@ class Work:
                 self.earlier[edited].add(key)
         self.changed: set[str] = set()
         self.marks: dict[str, str] = {}
-        for key, verdict in project.marks.items():
+        for key, relevance in project.marks.items():
             if keys.current(key) == key:
-                self.marks[key] = verdict
+                self.marks[key] = relevance
             elif (edited := keys.edited(key)) and edited not in project.marks:
-                self.marks[edited] = verdict
+                self.marks[edited] = relevance
                 self.changed.add(edited)
         self.boxes = {
             summary.key: summary for summary in boxes if keys.current(summary.key) == summary.key
@@ -70,9 +70,9 @@ class Work:
                 self.boxes[edited] = summary
                 self.changed.add(edited)
 
-    def marked(self, verdict: str) -> list[str]:
-        """The keys with this verdict."""
-        return [key for key, mark in self.marks.items() if mark == verdict]
+    def marked(self, relevance: str) -> list[str]:
+        """The keys that are marked "right", or those marked "wrong"."""
+        return [key for key, mark in self.marks.items() if mark == relevance]
 
     def boxed(self) -> list[str]:
         """The keys with a person's boxes."""

@@ -1,7 +1,8 @@
 """The unlabelled photos that training takes as negatives."""
 
+import heapq
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from brgpu.detection.seen import SeenImages
@@ -16,7 +17,11 @@ class Background:
     """The photos that the user gave, and the training set's images without a label file."""
 
     def __init__(self, given: ImagesLike | None, unlabelled: Sequence[ImageLike]) -> None:
-        self._pool = list(expand(given))
+        images: Iterable[InputImage] = expand(given)
+        if isinstance(given, Iterator):  # such as a torch dataset's images, too many to hold
+            rng = random.Random(0)
+            images = heapq.nsmallest(BACKGROUND, images, key=lambda _: rng.random())
+        self._pool = list(images)
         self._any_given = bool(self._pool)
         self._pool += [InputImage(image, in_folder=True) for image in unlabelled]
 

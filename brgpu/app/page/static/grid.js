@@ -127,8 +127,8 @@ export class Grid {
     const onerror = () => frame.classList.add("gone");
     frame.append(make("img", { src: mediaUrl(`${itemPath(hit.key)}/thumbnail`), alt: "", loading: "lazy", draggable: false, onerror }));
     if (hit.time !== null) frame.append(make("span", { className: "when" }, `▶ ${clock(hit.time)}`));
-    const button = (verdict, className, sign) =>
-      make("button", { className, tabIndex: -1, ariaLabel: `Mark ${verdict}`, onclick: () => this.mark(tile.hit, tile.hit.mark === verdict && !tile.hit.changed ? null : verdict) }, sign);
+    const button = (relevance, className, sign) =>
+      make("button", { className, tabIndex: -1, ariaLabel: `Mark ${relevance}`, onclick: () => this.mark(tile.hit, tile.hit.mark === relevance && !tile.hit.changed ? null : relevance) }, sign);
     const name = make("span", { className: "grow" }, make("bdi", { dir: "ltr" }, hit.path ?? `item ${hit.id}`));
     const label = make("div", { className: "label" }, make("b"), name, button("right", "yes", "✓"), button("wrong", "no", "✕"));
     const tile = make("li", { tabIndex: -1, title: hit.path ?? "" }, frame, label);
@@ -172,9 +172,9 @@ export class Grid {
     const hit = event.target.closest(".tile")?.hit, key = shortcut(event);
     if (!hit) return;
     const columns = getComputedStyle($("grid")).gridTemplateColumns.split(" ").length;
-    const verdict = { y: "right", n: "wrong" }[key];
-    const move = verdict ? 1 : { arrowleft: -1, arrowright: 1, arrowup: -columns, arrowdown: columns }[key];
-    if (verdict) this.mark(hit, verdict);
+    const relevance = { y: "right", n: "wrong" }[key];
+    const move = relevance ? 1 : { arrowleft: -1, arrowright: 1, arrowup: -columns, arrowdown: columns }[key];
+    if (relevance) this.mark(hit, relevance);
     if (move) this.focus(this.hits[this.hits.indexOf(hit) + move] ?? hit);
     else if (key === "enter" || key === " ") this.onOpen(hit);
     else return;

@@ -41,7 +41,7 @@ export class Viewer {
       action();
       this.#step(1);
     };
-    for (const verdict of ["right", "wrong"]) $(verdict).onclick = andNext(() => grid.mark(this.hit, verdict));
+    for (const relevance of ["right", "wrong"]) $(relevance).onclick = andNext(() => grid.mark(this.hit, relevance));
     $("accept").onclick = andNext(() => (this.editor.boxes.length || this.hit.scores) && this.#save(this.editor.boxes));
     $("reject").onclick = andNext(() => this.#save([]));
     $("crop").onclick = () => {
@@ -93,7 +93,7 @@ export class Viewer {
     const { hit, cropping, editor } = this;
     for (const button of $("tools").querySelectorAll("[data-for=hit]")) button.hidden = cropping;
     $("play").hidden = cropping || hit.time === null;
-    for (const verdict of ["right", "wrong"]) $(verdict).ariaPressed = hit?.mark === verdict;
+    for (const relevance of ["right", "wrong"]) $(relevance).ariaPressed = hit?.mark === relevance;
     $("crop").firstChild.textContent = !cropping ? "Crop to search " : editor.boxes.length ? "Search with this part " : "Search with all of it ";
     $("crop").className = cropping ? "primary" : "";
     for (const id of ["accept", "reject", "crop"]) $(id).disabled = !editor.size;
