@@ -11,12 +11,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
-from brgpu.errors import BrgpuError, ImageError, number_from_environment
+from brgpu.errors import BrgpuError, ImageError
 from brgpu.images import jpeg
 from brgpu.images.formats import UnusualTiff, open_image
 from brgpu.images.metadata import orientation, upright_size
+from brgpu.images.pillow import ImageFile, check_size, ordinary
 from brgpu.images.profiles import profile_of, to_srgb
 from brgpu.images.raster import Raster, Size, cut, strips
 from brgpu.images.walk import RAW_SUFFIXES
@@ -26,7 +27,6 @@ __all__ = [
     "Fit",
     "Size",
     "Still",
-    "check_size",
     "decoding",
     "note_further_frames",
     "opened",
@@ -56,15 +56,6 @@ _huge_lock = threading.Lock()
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 log = logging.getLogger("brgpu")
-
-
-def check_size(pixels: int) -> None:
-    """Raise a `BrgpuError` if a picture has more pixels than `BRGPU_MAX_MEGAPIXELS` allows."""
-    limit = number_from_environment("BRGPU_MAX_MEGAPIXELS", 1000)
-    if pixels > limit * 1e6:
-        raise BrgpuError(
-            f"{pixels / 1e6:,.0f} megapixels is over the limit of {limit:,g} (BRGPU_MAX_MEGAPIXELS)"
-        )
 
 
 def refuse_raw(path: str) -> str:
@@ -100,7 +91,7 @@ def _low_bytes(file: IO[bytes]) -> Image.Image:
         args = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
         image.tile[place] = tile._replace(args=args)
     image.load()
-    return image
+    return ordinary(image)
 
 
 class Still:
@@ -143,9 +134,10 @@ class Still:
             return Raster(self.image.samples())
         deep = _is_deep_colour(self.image)
         self.image.load()
-        if deep and self.file and _is_dark(self.image):  # 12-bit data would be nearly black
-            return Raster(self.image, _low_bytes(self.file))
-        return Raster(self.image)
+        image = ordinary(self.image)
+        if deep and self.file and _is_dark(image):  # 12-bit data would be nearly black
+            return Raster(image, _low_bytes(self.file))
+        return Raster(image)
 
     def upright(self, fit: Fit | None) -> Image.Image:
         """The RGB image as a viewer shows it, at the size that `fit` asks for.
@@ -165,8 +157,6 @@ class Still:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, Image.DecompressionBombError):
-        return "Pillow reads no WebP or GIF this large; raise PIL.Image.MAX_IMAGE_PIXELS"
     if isinstance(error, MemoryError):
         return "there is not enough memory to decode it"
     reason = getattr(error, "strerror", None) or str(error) or type(error).__name__

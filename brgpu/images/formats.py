@@ -1,4 +1,4 @@
-"""Opening an image file by its content, without changing any of Pillow's process-wide settings."""
+"""Opening an image file by its content."""
 
 import struct
 from contextlib import suppress
@@ -6,27 +6,14 @@ from functools import cache
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image
 
 from brgpu.errors import BrgpuError
-from brgpu.images import isobmff, png
+from brgpu.images import isobmff, pillow, png
 from brgpu.images.colour import Samples
 
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "AVIF", "JPEG2000", "PSD")
 _BMP_PROFILE = struct.Struct("<14xI52x4s52xII")  # header size, colour space, offset, length
-
-
-class _Tiff(TiffImagePlugin.TiffImageFile):
-    def load_prepare(self) -> None:
-        """Allocate the pixels of an image that Pillow's size limit would stop here.
-
-        That takes Pillow's private attributes, so no ordinary TIFF depends on it.
-        """
-        limit = Image.MAX_IMAGE_PIXELS
-        if limit is not None and self.width * self.height > limit and self._im is None:
-            assert self._tile_size
-            self.im = Image.new(self.mode, self._tile_size, None).im
-        super().load_prepare()
 
 
 class UnusualTiff(Image.Image):
@@ -63,8 +50,8 @@ class UnusualTiff(Image.Image):
 @cache
 def readable_formats() -> list[str]:
     """Pillow's names of the formats that can be read here, in the order in which they are tried."""
-    Image.init()
-    names = [name for name in _PILLOW_FORMATS if name in Image.OPEN]
+    pillow.Image.init()
+    names = [name for name in _PILLOW_FORMATS if name in pillow.Image.OPEN]
     with suppress(ImportError):
         import pillow_heif  # noqa: F401
 
@@ -72,20 +59,20 @@ def readable_formats() -> list[str]:
     return [*names, "TGA"]  # it has no signature
 
 
-def _open_as(name: str, file: IO[bytes], start: bytes) -> ImageFile.ImageFile | None:
-    """This is `Image.open` for one format, without its size limit."""
+def _open_as(name: str, file: IO[bytes], start: bytes) -> Image.Image | None:
+    """Read the header as that of one format, or return None if its signature is another's."""
     if name == "HEIF":
         from pillow_heif import HeifImageFile
 
         return HeifImageFile(file) if start[4:8] == b"ftyp" else None
-    factory, accept = Image.OPEN[name]
+    factory, accept = pillow.Image.OPEN[name]
     if accept and accept(start) is not True:
         return None
     if name == "JPEG":  # the further pictures of an MPO file are not looked at
-        return JpegImagePlugin.JpegImageFile(file)
+        return pillow.JpegImagePlugin.JpegImageFile(file)
     if name == "PNG":
         return png.open_png(file)
-    return _Tiff(file) if name == "TIFF" else factory(file, "")
+    return factory(file, "")
 
 
 def _bmp_colour_info(file: IO[bytes]) -> dict[str, object]:
@@ -115,7 +102,10 @@ def _is_deep_and_planar(image: Image.Image) -> bool:
 
 
 def open_image(file: IO[bytes]) -> Image.Image:
-    """Read the header of a file, which must stay open until the pixels have been decoded."""
+    """Read the header of a file, which must stay open until the pixels have been decoded.
+
+    Once it is loaded, `pillow.ordinary` makes the image fit for use with others.
+    """
     file.seek(0)
     start = file.read(16)
     for name in readable_formats():

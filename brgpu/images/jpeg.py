@@ -8,7 +8,8 @@ from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import JpegImagePlugin
+
+from brgpu.images.pillow import JpegImagePlugin
 
 _HUFFMAN_TABLES = 0xC4
 _END_OF_IMAGE = 0xD9

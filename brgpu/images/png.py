@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, NamedTuple
 
-from PIL import PngImagePlugin
+from brgpu.images.pillow import PngImagePlugin
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _IMAGE_HEADERS = (b"IHDR", b"PLTE", b"tRNS", b"acTL", b"fcTL")

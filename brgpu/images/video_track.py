@@ -9,8 +9,8 @@ from itertools import chain
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.decode import check_size
 from brgpu.images.file_types import IMAGE_SUFFIXES
+from brgpu.images.pillow import check_size
 from brgpu.images.video_clock import JOIN_SECONDS, ShowingOrder, is_one_recording
 from brgpu.images.walk import stat_file
 

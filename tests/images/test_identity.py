@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image, ImageCms, ImageFile
+from PIL import Image, ImageCms
 
 from brgpu.errors import ImageError
-from brgpu.images import icc, jpeg
+from brgpu.images import icc, jpeg, pillow
 from brgpu.images.identity import identify, load_identified, pixel_digest
 from brgpu.images.isobmff import Heif
 from brgpu.images.load import load_image, longest_side
@@ -99,7 +99,7 @@ def test_a_jpeg_is_its_coded_image(digest, monkeypatch, options):
     tables = re.search(rb"\xff\xdb\0C(.{65})\xff\xdb\0C(.{65})", content, re.DOTALL)
     plain = digest(content)
     assert digest(content[:-2]) == plain
-    monkeypatch.setattr(ImageFile.ImageFile, "load", None)  # nothing below may decode
+    monkeypatch.setattr(pillow.ImageFile.ImageFile, "load", None)  # nothing below may decode
     monkeypatch.setattr(jpeg, "_BLOCK", 7)
     for edited in (
         content[:2] + segment(0xFE, b"comment \xff\xd9") + segment(0xE5, other) + content[2:],

@@ -30,7 +30,7 @@ resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 for path in sys.argv[1:]:
     try:
-        (load_image if path.endswith(".png") else open_dataset)(path)
+        (load_image if path.endswith((".png", ".gif", ".webp")) else open_dataset)(path)
     except brgpu.BrgpuError as error:
         print(error)
 """
@@ -40,7 +40,11 @@ for path in sys.argv[1:]:
 def test_refusals_fit_under_a_cap(tmp_path):
     Image.new("L", (1, 1)).save(buffer := io.BytesIO(), "PNG")
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + buffer.getvalue()[24:29]
+    canvas = struct.pack("<HH", 60_000, 60_000)
+    cleared_frame = b"!\xf9\4\x08\0\0\0\0," + bytes(4) + canvas + b"\0\2\0;"
     files = {
+        "huge.gif": b"GIF89a" + canvas + bytes(3) + cleared_frame,
+        "huge.webp": b"RIFF\x16\0\0\0WEBPVP8X\n" + bytes(7) + (59_999).to_bytes(3, "little") * 2,
         "huge.png": buffer.getvalue()[:12]
         + header
         + struct.pack(">I", zlib.crc32(header))
@@ -56,7 +60,8 @@ def test_refusals_fit_under_a_cap(tmp_path):
     lines = python(
         "-c", CAPPED, *(tmp_path / name.partition("/")[0] for name in files)
     ).splitlines()
-    for line, reason in zip(lines, ["megapixels", *["limit of 100"] * 3, "entities"], strict=True):
+    reasons = [*["3,600 megapixels is over"] * 3, *["limit of 100"] * 3, "entities"]
+    for line, reason in zip(lines, reasons, strict=True):
         assert reason in line
 
 

@@ -1,5 +1,6 @@
 """The right result for each kind of image that people bring."""
 
+import io
 import re
 import struct
 import zlib
@@ -14,8 +15,11 @@ from skimage import data as samples
 import brgpu
 from brgpu.errors import ImageError
 from brgpu.images import formats, raster
+from brgpu.images.decode import decoding
 from brgpu.images.load import as_list, expand, image_size, load_image, longest_side, pictures
 from tests.images.files import cat, chunk, encoded, pixels, with_chunks, written
+
+KINDS = ["JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "AVIF", "JPEG2000", "TGA"]
 
 
 @pytest.fixture(scope="module")
@@ -256,7 +260,7 @@ def test_no_metadata_makes_a_png_unreadable(photo, tmp_path, last):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000"])
+@pytest.mark.parametrize("kind", [*KINDS, "HEIF"])
 def test_pillow_s_settings_are_never_touched(photo, tmp_path, monkeypatch, kind):
     path = written(tmp_path, encoded(photo, kind))
     expected = pixels(path)
@@ -269,6 +273,37 @@ def test_pillow_s_settings_are_never_touched(photo, tmp_path, monkeypatch, kind)
 
     assert np.array_equal(pixels(path, fit), expected)
     assert load_image(brgpu.Crop(path, (0, 0, 50, 40))).size == (50, 40)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_host_s_limit_holds_for_the_host_alone(photo, tmp_path, monkeypatch, kind):
+    path = written(tmp_path, encoded(photo, kind))
+    expected = np.asarray(Image.open(io.BytesIO(encoded(photo, kind))).convert("RGB"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert image_size(path) == photo.size
+    with decoding(path) as still:
+        assert np.array_equal(still.upright(None), expected)
+        with pytest.raises(Image.DecompressionBombError):
+            Image.open(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_files_above_pillow_s_limit(photo, tmp_path, monkeypatch):
+    frames = {"save_all": True, "append_images": [photo.rotate(180)]}
+    contents = [encoded(photo, kind, disposal=2, **frames) for kind in ("GIF", "WEBP", "TIFF")]
+    contents.append(encoded(photo, "JPEG")[:-2])
+    paths = [written(tmp_path, content) for content in contents]
+    expected = [pixels(path) for path in paths]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert np.array_equal([pixels(path) for path in paths], expected)
+
+
+def test_the_host_s_leniency_does_not_let_in_half_a_picture(photo, tmp_path, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    whole = encoded(photo, "PNG")
+    with pytest.raises(ImageError, match="truncated"):
+        load_image(written(tmp_path, whole[: len(whole) // 2]))
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "1", "I;16", "F"])
