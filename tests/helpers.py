@@ -84,7 +84,7 @@ def write_video(path, frames, times=None, *, rotation=None, pixel_aspect=None):
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", rate=10, options={"qmax": "3"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.codec_context.time_base = Fraction(1, 1000)
         if pixel_aspect:
             stream.codec_context.sample_aspect_ratio = Fraction(pixel_aspect)

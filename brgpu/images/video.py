@@ -107,7 +107,7 @@ def stream_digest(path: str) -> bytes:
     """
     digest = hashlib.sha256()
     with open_track(path) as track:
-        track.stream.thread_type = "SLICE"  # threads for whole frames would decode many
+        track.stream.codec_context.thread_type = "SLICE"  # threads for frames would decode many
         first = next(track.frames(), None)
         if first is None:
             raise BrgpuError("no frames")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ _FORMATS = ",".join(sorted(_SEEKABLE | _JOINABLE | _UNTIMED | _CCTV))
 # These say when a packet is decoded, but not when its frame is shown.
 _DECODING_ORDER = frozenset({"asf", "avi", "mxf"}) | _UNTIMED | _CCTV
 
+_DURATION_TAG = re.compile(r"(\d+):(\d+):(\d+\.?\d*)")  # Matroska's; a tag may hold any bytes
 _TRAILER = 64  # bytes after the last frame that are no loss, such as the boundary of a MIME stream
 _PLACEHOLDER = 19  # bytes at most of the packet that DivX leaves for a frame it has packed
 _MOST_PACKETS = 1000  # of one group of pictures that wait undecoded
@@ -99,9 +101,9 @@ class Track:
             return 0.0
         if stream.duration:
             return (stream.duration + (stream.start_time or 0)) * self._tick - self.zero
-        if tag := stream.metadata.get("DURATION"):  # Matroska's, as H:MM:SS
-            parts = reversed(tag.split(":"))
-            return float(sum(float(part) * 60**i for i, part in enumerate(parts))) - self.zero
+        if tag := _DURATION_TAG.fullmatch(stream.metadata.get("DURATION", "")):
+            hours, minutes, seconds = map(float, tag.groups())
+            return 3600 * hours + 60 * minutes + seconds - self.zero
         is_alone = len(self.container.streams) == 1
         return (self.container.duration or 0) / 1e6 - self.zero if is_alone else 0.0
 
@@ -239,8 +241,8 @@ def open_track(path: str) -> Iterator[Track]:
                 raise BrgpuError("no video track")
             if stream.codec_context is None:
                 raise BrgpuError("no decoder for its video format")
-            check_size(stream.width * stream.height)
-            stream.thread_type = "AUTO"
+            check_size(stream.codec_context.width * stream.codec_context.height)
+            stream.codec_context.thread_type = "AUTO"
             yield Track(os.fspath(path), container, stream)
     except (av.FFmpegError, OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or str(error)

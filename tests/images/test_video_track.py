@@ -248,3 +248,20 @@ def test_the_digest_takes_any_timestamp(tmp_path):
     struct.pack_into("<q", content, position + 4, 2**62)
     path.write_bytes(content)
     assert len(stream_digest(str(path))) == 16
+
+
+@pytest.mark.parametrize("name", ["b.mov", "b.mkv"])
+def test_tags_that_are_not_utf_8(tmp_path, name):
+    source = write_video(tmp_path / "a.mp4", list(numbered(count=20)))
+    tags = {"title": "caf~~", "caf~~": "1", "date": "2021-01-02~~03:04:05"}
+    tags["creation_time"] = "2020-01-02T03:04:05Z"
+    options = {"movflags": "use_metadata_tags"} if name == "b.mov" else None
+    path = Path(remux(source, tmp_path / name, tags, options))
+    digest = stream_digest(str(path))
+    times = [frame.time for frame in sample_frames(str(path))]
+    content = path.read_bytes().replace(b"caf~~", b"caf\xe9\xff").replace(b"CAF~~", b"CAF\xe9\xff")
+    content = content.replace(b"02~~03", b"02\xe9\xff03")
+    path.write_bytes(content.replace(b"00:00:02.0", b"00:00:\xe92.0"))  # Matroska's duration
+    assert stream_digest(str(path)) == digest
+    assert [frame.time for frame in sample_frames(str(path))] == times
+    assert date_taken(str(path)) == "2020-01-02T03:04:05"
