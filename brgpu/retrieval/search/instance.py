@@ -47,7 +47,8 @@ def _keypoints(images: Sequence[ImageLike], device: torch.device) -> Iterator[_K
     """Each image's keypoints, or None for one that cannot be read."""
     from kornia.feature import SIFTFeature
 
-    sift = SIFTFeature(_KEYPOINTS, device=device).eval()
+    with torch.random.fork_rng([]):  # its layers draw weights that it then overwrites
+        sift = SIFTFeature(_KEYPOINTS, device=device).eval()
     for photo in in_background(lambda image: load_image(image, _FIT), images):
         if isinstance(photo, ImageError):
             yield None
