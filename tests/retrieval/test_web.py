@@ -416,10 +416,12 @@ def test_sources_by_name(monkeypatch):
 
 def test_the_page_keeps_examples_as_they_arrive_and_a_strike_holds(serve, index, tmp_path):
     from brgpu.app.page import session, worker
+    from brgpu.app.page.jobs import Order
 
     server, own = serve(), session.Session(index, tmp_path)
     server.links, project = server.links[:5], own.notes.create("noise", "noise")
-    order = {"source": f"searxng:{server.base}"}
+    source = f"searxng:{server.base}"
+    order = Order("web", project, str(index.path), str(tmp_path), "cpu", source=source)
     worker._fetch(own, own.notes.project(project), order)
     first = own.notes.project(project).examples[0]
     first.struck = True
