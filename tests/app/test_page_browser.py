@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from PIL import Image, ImageOps
 
 import brgpu
 from brgpu.boxes import paired_box_iou
@@ -128,6 +129,37 @@ def test_a_tab_and_a_bookmark_outlive_a_restart_and_a_stranger_sees_nothing(
         stranger.goto(bookmark)
         expect(stranger.locator("#reason")).to_contain_text("address that brgpu serve printed")
         expect(stranger.locator(".tile")).to_have_count(0)
+
+
+def test_an_edited_picture_needs_a_look(page, serve, collection, scenes, tmp_path):
+    kept, edited = [entry for entry in scenes.entries if entry.names == ["cup"]][:2]
+    with serve(collection) as address:
+        page.goto(address)
+        page.set_input_files("#files", kept.image)
+        for entry in (kept, edited):
+            tile(page, entry.image).locator(".frame").click()
+            draw(page, entry.boxes[0], entry.size)
+            drawn = page.locator(".box").evaluate("box => getComputedStyle(box).borderTopColor")
+            page.click("#close")
+        tile(page, scenes.images[4]).get_by_label("Mark wrong").click()
+        expect(page.locator("#tally")).to_have_text("2 right · 1 wrong")
+    for image in (edited.image, scenes.images[4]):
+        ImageOps.mirror(Image.open(image)).save(tmp_path / "photos" / Path(image).name)
+    index = brgpu.Index.build(tmp_path / "photos", collection.path, device="cpu")
+    with serve(index, "--port", str(httpx.URL(address).port)):
+        page.reload()
+        expect(page.locator("#advice")).to_have_text(
+            "1 box to learn from. Pictures marked wrong teach it too."
+        )
+        page.click("[data-view=found]")
+        expect(page.locator(".tile.changed")).to_have_count(2)
+        expect(tile(page, scenes.images[4]).locator("img")).to_have_css("opacity", "1")
+        tile(page, edited.image).locator(".frame").click()
+        expect(page.locator("#hint")).to_contain_text("accept them, or mark it wrong")
+        expect(page.locator(".box")).not_to_have_css("border-top-color", drawn)
+        page.locator(".box").press("ArrowRight")
+        expect(page.locator(".box")).to_have_css("border-top-color", drawn)
+        expect(page.locator("#advice")).to_contain_text("2 boxes")
 
 
 def test_by_keyboard_alone(page, serve, collection, scenes):

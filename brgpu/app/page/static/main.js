@@ -40,7 +40,7 @@ function showExamples() {
   if (/^(open|strike)-/.test(focused)) $(focused)?.focus();
 }
 
-function showJob({ job, drawn, detector, to_check }) {
+function showJob({ job, drawn, detector, to_check, changed }) {
   const running = job?.state === "running";
   $("job").hidden = !job;
   $("job").className = job?.state ?? "";
@@ -51,7 +51,7 @@ function showJob({ job, drawn, detector, to_check }) {
   $("fetch").disabled = running;
   $("advice").textContent = !drawn
     ? "Open a hit and draw a box round each one in it. Five to ten pictures are enough to start."
-    : `${plural(drawn, "box", "boxes")} to learn from. ` + (to_check ? "Check the detector's own, then train again." : "Pictures marked wrong teach it too.");
+    : `${plural(drawn, "box", "boxes")} to learn from. ` + (to_check > changed ? "Check the detector's own, then train again." : "Pictures marked wrong teach it too.");
   if (!job) return;
   if (job.total) Object.assign($("done"), { max: job.total, value: job.done });
   else $("done").removeAttribute("value");

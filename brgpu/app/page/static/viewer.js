@@ -95,11 +95,12 @@ export class Viewer {
     $("play").hidden = cropping || hit.time === null;
     for (const relevance of ["right", "wrong"]) $(relevance).ariaPressed = hit?.mark === relevance;
     $("crop").firstChild.textContent = !cropping ? "Crop to search " : editor.boxes.length ? "Search with this part " : "Search with all of it ";
+    $("canvas").classList.toggle("changed", !cropping && hit.changed);
     $("crop").className = cropping ? "primary" : "";
     for (const id of ["accept", "reject", "crop"]) $(id).disabled = !editor.size;
     if (cropping) $("hint").textContent = "Drag a box round the part to search with.";
     else if (!$("video").hidden) $("hint").textContent = "To draw boxes, show the frame that was found.";
-    else if (hit.changed) $("hint").textContent = `This picture was edited after you worked on it. Check its boxes and accept them, or mark it again. ${HOW}`;
+    else if (hit.changed) $("hint").textContent = `This picture was edited after you worked on it. ${hit.boxes?.length ? "Check its boxes and accept them, or mark it wrong." : "Mark it again."} ${HOW}`;
     else $("hint").textContent = hit.scores ? `The detector drew these. Fix them if need be, then accept or reject. ${HOW}` : HOW;
   }
 
