@@ -40,7 +40,7 @@ def _add_package() -> None:
         if not is_submodule:
             vars(package).setdefault(name, value)
     sys.modules[_PACKAGE] = package
-    sys.modules[f"{_PACKAGE}._imaging"] = PIL.Image.core
+    sys.modules[f"{_PACKAGE}._imaging"] = importlib.import_module("PIL._imaging")
 
 
 if TYPE_CHECKING:
