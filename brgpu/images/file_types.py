@@ -60,6 +60,8 @@ _VIDEO = re.compile(
 )
 # Packets of 188 bytes that start with "G", which some recorders pad to 192 or 204.
 _TRANSPORT_STREAM = re.compile(rb".{,203}?G(?:(?:.{187}G){4}|(?:.{191}G){4}|(?:.{203}G){4})", re.S)
+# BMP, PNM, PSD and BigTIFF. Their rows can be as long as packets, and a column can be all "G".
+_BITMAP = re.compile(rb"BM.{13}\0\0\0|P[1-6Ff]\s|8BPS|II\+\0|MM\0\+", re.DOTALL)
 
 Kind = Literal["image", "video"]
 
@@ -93,7 +95,8 @@ def kind_of(path: str) -> Kind | None:
     if _IMAGE.match(head):
         is_motion_jpeg = head.startswith(_JPEG) and suffix in _MOTION_JPEG_SUFFIXES
         return "video" if is_motion_jpeg else "image"
-    if _VIDEO.match(head) or _is_transport_stream(head):
+    is_bitmap = _BITMAP.match(head) or suffix == ".tga"  # TGA has no signature
+    if _VIDEO.match(head) or (not is_bitmap and _is_transport_stream(head)):
         return "video"
     if suffix in IMAGE_SUFFIXES:
         return "image"

@@ -2,6 +2,7 @@ import gzip
 import os
 
 import pytest
+from PIL import Image
 
 import brgpu
 from brgpu.images.walk import File, find_images, is_video, stat_file, walk, walk_files
@@ -169,3 +170,11 @@ def test_content_outweighs_the_name(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     names = ["photo.mp4", "live.jpg", "pipe", "gone.mp4"]
     assert [is_video(str(tmp_path / name)) for name in names] == [False, True, False, True]
+
+
+@pytest.mark.parametrize("name", ["a.bmp", "a.ppm", "a.tga"])
+def test_a_bitmap_whose_rows_look_like_packets_is_no_video(tmp_path, name):
+    image = Image.new("RGB", (64, 48))  # 192 bytes a row
+    image.paste((0, ord("G"), 0), (5, 0, 6, 48))
+    image.save(tmp_path / name)
+    assert not is_video(str(tmp_path / name))
