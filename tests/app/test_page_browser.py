@@ -171,6 +171,7 @@ def test_by_keyboard_alone(page, serve, collection, scenes):
         pytest.fail(f"{selector} cannot be reached")
 
     press = page.keyboard.press
+    page.on("filechooser", lambda _: None)  # Playwright takes a moment to start listening
     with serve(collection) as address:
         page.goto(address)
         expect(page.locator("#collection")).to_contain_text("items")
