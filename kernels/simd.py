@@ -264,6 +264,44 @@ def look_up(_: Any, codes: Any, offset: Any, tables: Any, count: Any) -> Any:
 
 
 @intrinsic
+def widen(_: Any, a: Any) -> Any:
+    """Convert a uint8 vector to int32."""
+    wide = Vector(types.int32, a.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.zext(args[0], context.get_value_type(wide))
+
+    return wide(a), emit
+
+
+def _pick(builder: Any, table: Any, places: Any) -> Any:
+    if "+avx512f" in _FEATURES:
+        return _call(builder, "llvm.x86.avx512.permvar.sf.512", table.type, table, places)
+    if "+avx2" in _FEATURES:
+        halves = [_shuffle(builder, table, table, range(first, first + 8)) for first in (0, 8)]
+
+        def pick_eight(builder: Any, eight: Any) -> Any:
+            low, high = (_call(builder, "llvm.x86.avx2.permps", t.type, t, eight) for t in halves)
+            fourth_bit = builder.and_(eight, eight.type([8] * 8))
+            return builder.select(
+                builder.icmp_signed("==", fourth_bit, eight.type(None)), low, high
+            )
+
+        return _by_register(builder, pick_eight, 8, places)
+    picked = ir.Constant(table.type, None)
+    for lane in map(_I32, range(16)):
+        place = builder.and_(builder.extract_element(places, lane), _I32(15))
+        picked = builder.insert_element(picked, builder.extract_element(table, place), lane)
+    return picked
+
+
+@intrinsic
+def pick(_: Any, table: Any, places: Any) -> Any:
+    """Return table[places % 16], for 16 float32 values and 16 int32 places."""
+    return table(table, places), lambda _, builder, __, args: _pick(builder, *args)
+
+
+@intrinsic
 def as_float(_: Any, a: Any) -> Any:
     """Convert an int32 vector to float32."""
     floats = Vector(types.float32, a.lanes)

@@ -14,6 +14,7 @@ from brgpu.kernels.mixture_sums import mixture_sums
 from brgpu.kernels.nearest_word import nearest_word
 from brgpu.kernels.pq_assign import pq_assign
 from brgpu.kernels.pq_scan import pq_scan
+from brgpu.kernels.region_scan import pack_regions, region_scan
 from brgpu.kernels.row_dot import pack_rows, row_dot, unpack_rows
 from brgpu.kernels.runtime import INTERPRETING
 from brgpu.kernels.sift_pool import sift_pool
@@ -87,6 +88,30 @@ def test_pq_scan(device, n, m):
     close(
         pq_scan(codes.to(device), tables.to(device), rows.to(device)), expected[rows.numpy()], 1e-4
     )
+
+
+@pytest.mark.parametrize(("count", "lines"), [(32, 5), (32, 224), (64, 17)])
+def test_region_scan_and_its_checksum(device, count, lines):
+    codes = torch.randint(0, 256, (5, count, lines), dtype=torch.uint8)
+    tables = torch.randn(2 * lines, 16)
+    rows = torch.tensor([4, 0, 3, 3, 1])
+    table = tables.tolist()
+    expected = [
+        [
+            sum(
+                table[2 * m][code % 16] + table[2 * m + 1][code // 16] for m, code in enumerate(one)
+            )
+            for one in codes[row].tolist()
+        ]
+        for row in rows
+    ]
+    packed = pack_regions(codes.to(device))
+    close(region_scan(packed, tables.to(device), rows.to(device)), expected, 1e-4)
+    assert region_scan(packed, tables.to(device), rows[:0].to(device)).shape == (0, count)
+    packed[3, -5] ^= 16
+    packed[0] = 0
+    broken = region_scan(packed, tables.to(device), rows.to(device)).isnan().all(1)
+    assert broken.tolist() == [False, True, True, True, False]
 
 
 @pytest.mark.parametrize(("n", "m", "k", "d"), [(1, 1, 1, 1), (65, 17, 16, 8), (33, 2, 255, 3)])

@@ -8,7 +8,16 @@ import subprocess
 import pytest
 import torch
 
-from brgpu.kernels import box_histograms, chi2, nearest_word, pq_assign, pq_scan, row_dot, sift_pool
+from brgpu.kernels import (
+    box_histograms,
+    chi2,
+    nearest_word,
+    pq_assign,
+    pq_scan,
+    region_scan,
+    row_dot,
+    sift_pool,
+)
 from tests.helpers import python
 
 triton = pytest.importorskip("triton")
@@ -24,7 +33,9 @@ def test_kernels_match_their_oracles_in_the_interpreter():
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma", "+sse2"])
 def test_cpu_paths_without_avx512(features):
     older = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    assert " passed" in python(*ORACLES, "-k", "nearest_word or chi2_score", env=os.environ | older)
+    assert " passed" in python(
+        *ORACLES, "-k", "nearest_word or chi2_score or region_scan", env=os.environ | older
+    )
 
 
 def zeros(*shape, dtype=torch.float32):
@@ -48,6 +59,12 @@ LAUNCHES = {
         zeros(9, 8000, dtype=torch.uint8), zeros(8000, 256), torch.arange(9)
     ),
     "pq_assign": lambda: pq_assign._cuda(zeros(9, 80, 8), zeros(80, 256, 8), zeros(80, 256)),
+    "region_scan": lambda: region_scan._cuda(
+        zeros(9, 7172, dtype=torch.uint8), zeros(448, 16), torch.arange(9)
+    ),
+    "region_scan_high": lambda: region_scan._cuda(
+        zeros(9, 14340, dtype=torch.uint8), zeros(448, 16), torch.arange(9)
+    ),
     "row_dot": lambda: row_dot._cuda(
         zeros(9, 1544, dtype=torch.uint8), zeros(768), torch.arange(9), 0
     ),
