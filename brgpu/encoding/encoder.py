@@ -144,7 +144,7 @@ class Encoder(ABC):
         """
         raise BrgpuError(
             f"The {self.name} encoder cannot read words. Give example pictures (--like), fetch "
-            "some from the web (--web commons), or index with siglip."
+            "some from the web (--web commons), or index with siglip2."
         )
 
     def text_vector(self, text: str) -> Tensor:

@@ -1,6 +1,5 @@
 """Encoders that are pretrained networks, from huggingface.co or a folder."""
 
-import logging
 import os
 from functools import cached_property
 from pathlib import Path
@@ -16,25 +15,14 @@ from brgpu.errors import BrgpuError
 from brgpu.features.families import FAMILIES
 from brgpu.features.hub import fetch, read_config
 from brgpu.features.image_text import ImageTextModel, ImageTextModule, loading_size
-from brgpu.features.pretrained import MODELS, Model
-from brgpu.images.decode import Size
+from brgpu.features.pretrained import MODELS, Model, tokenise
+from brgpu.images.raster import BilinearSize, Size
 from brgpu.storage.bundle import Bundle
 
 if TYPE_CHECKING:
-    from transformers import BatchEncoding, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 _ADVICE = "Give a model folder as the encoder, or use bow, which needs no download."
-
-log = logging.getLogger("brgpu")
-
-
-def _tokenise(tokeniser: "PreTrainedTokenizerBase", text: str, length: int) -> "BatchEncoding":
-    """Cut or pad a text to `length` tokens. Some networks read only the last position."""
-    if len(tokeniser(text, verbose=False).input_ids) > length:
-        log.warning("The text is cut to its first %d tokens.", length)
-    return tokeniser(
-        text, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
-    )
 
 
 class Network(BuiltIn):
@@ -61,28 +49,24 @@ class Pretrained(Network):
         return Model(self.bundle.settings, self.device).identity
 
     @cached_property
-    def _model(self) -> Model:
+    def model(self) -> Model:
+        """Its network, which is loaded when it is first run."""
         self._require_folder()
         return Model(self.bundle.settings, self.device)
 
     def fit_size(self, size: Size) -> Size:
-        return self.bundle.settings["side"], self.bundle.settings["side"]
+        side = self.bundle.settings["side"]
+        return BilinearSize(side, side) if "resampling" in self.bundle.settings else (side, side)
 
     def encode(self, images: Tensor) -> Tensor:
-        return F.normalize(self._model.vision.pooled(images), dim=1)
+        return F.normalize(self.model.vision.pooled(images), dim=1)
 
     @property
     def reads_text(self) -> bool:
         return FAMILIES[self.bundle.settings["family"]].text_model is not None
 
-    @torch.no_grad()
     def encode_text(self, text: str) -> Tensor:
-        if not self.reads_text:
-            return super().encode_text(text)
-        tokeniser, network = self._model.text
-        text = " ".join(text.lower().split())
-        ids = _tokenise(tokeniser, text, FAMILIES[self._model.family].text_length).input_ids
-        return F.normalize(network(input_ids=ids.to(self.device)).pooler_output[0], dim=0)
+        return self.model.read(text) if self.reads_text else super().encode_text(text)
 
 
 class ImageText(Network):
@@ -114,7 +98,7 @@ class ImageText(Network):
         module = self._torch_encoder.module
         assert isinstance(module, ImageTextModule)
         length = min(self._tokeniser.model_max_length, module.text_positions)
-        return module.text_features(_tokenise(self._tokeniser, text, length).to(self.device))
+        return module.text_features(tokenise(self._tokeniser, text, length).to(self.device))
 
     @classmethod
     def of(cls, model: ImageTextModel) -> "ImageText":

@@ -23,7 +23,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 #: From (B, 3, H, W) uint8 images to one output for each.
-Extract = Callable[[Tensor], Tensor]
+Extract = Callable[[Tensor], Iterable[U]]
 
 _SCRATCH_PER_IMAGE = 2**23  # bytes
 _SCRATCH_PER_PIXEL_VALUE = 16  # bytes
@@ -41,11 +41,11 @@ class Keyed(NamedTuple, Generic[K, T]):
     value: T | ImageError
 
 
-class Extracted(NamedTuple):
+class Extracted(NamedTuple, Generic[U]):
     """A loaded image, and the output of an `Extract` function for it, on the device."""
 
     photo: Photo
-    output: Tensor
+    output: U
 
 
 def map_in_threads(work: Callable[[T], U], items: Iterable[Keyed[K, T]]) -> Iterator[Keyed[K, U]]:
@@ -79,8 +79,8 @@ def map_in_batches(
 
 
 def extract_keyed(
-    extract: Extract, images: Iterable[Keyed[K, ImageLike]], fit: Fit, device: torch.device
-) -> Iterator[Keyed[K, Extracted]]:
+    extract: Extract[U], images: Iterable[Keyed[K, ImageLike]], fit: Fit, device: torch.device
+) -> Iterator[Keyed[K, Extracted[U]]]:
     """Load each image at the size that `fit` gives, and run `extract` on it on `device`.
 
     >>> images = [Keyed("dark", torch.zeros(3, 4, 6)), Keyed("lost", "no-such-file.jpg")]
@@ -92,7 +92,7 @@ def extract_keyed(
     ('lost', True)
     """
 
-    def extract_batch(photos: list[Photo]) -> Iterable[Extracted]:
+    def extract_batch(photos: list[Photo]) -> Iterable[Extracted[U]]:
         return map(Extracted, photos, extract_all(extract, photos, device))
 
     loaded = map_in_threads(partial(load_image, fit=fit), images)
@@ -100,17 +100,17 @@ def extract_keyed(
 
 
 def extract_stream(
-    extract: Extract, images: Iterable[ImageLike | ImageError], fit: Fit, device: torch.device
-) -> Iterator[Extracted | ImageError]:
+    extract: Extract[U], images: Iterable[ImageLike | ImageError], fit: Fit, device: torch.device
+) -> Iterator[Extracted[U] | ImageError]:
     """`extract_keyed` for a caller that needs no keys."""
     keyed = (Keyed[None, ImageLike](None, image) for image in images)
     return (item.value for item in extract_keyed(extract, keyed, fit, device))
 
 
-def extract_all(extract: Extract, photos: Sequence[Photo], device: torch.device) -> list[Tensor]:
+def extract_all(extract: Extract[U], photos: Sequence[Photo], device: torch.device) -> list[U]:
     """Run `extract` on loaded photos of mixed sizes, and return one output for each."""
 
-    def work(batch: list[Tensor]) -> Tensor:
+    def work(batch: list[Tensor]) -> Iterable[U]:
         # From pinned memory the copy does not hold up the host, which goes on decoding.
         pinned = device.type == "cuda"
         out = torch.empty(len(batch), *batch[0].shape, dtype=torch.uint8, pin_memory=pinned)

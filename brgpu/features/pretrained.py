@@ -1,13 +1,15 @@
 """Pretrained networks, known by their weights and loaded when they are first used."""
 
+import logging
 import os
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from brgpu.errors import BrgpuError
 from brgpu.features.families import FAMILIES
@@ -22,12 +24,41 @@ from brgpu.features.hub import (
 from brgpu.storage.bundle import Bundle
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
 
     from brgpu.features.vision import Vision
 
 #: The models that have a short name.
-MODELS = {"siglip": "google/siglip-base-patch16-224", "dinov2": "facebook/dinov2-small"}
+MODELS = {
+    "siglip2": "google/siglip2-base-patch16-224",
+    "siglip": "google/siglip-base-patch16-224",
+    "dinov2": "facebook/dinov2-small",
+}
+
+_BILINEAR = 2  # Pillow's number for that filter
+_SIGLIP_2_TOKENS = 256_000  # the size of its vocabulary, by which it differs from SigLIP
+_NOT_IDENTITY = ("name", "revision", "resampling", "precise_layers")
+
+log = logging.getLogger("brgpu")
+
+
+def _how_to_run(folder: Path) -> dict[str, Any]:
+    """Settings that move a vector only slightly. An index stores them, and keeps its own."""
+    settings: dict[str, Any] = {}
+    if read_preprocessing(folder).get("resample") == _BILINEAR:
+        settings["resampling"] = "bilinear"
+    if read_config(folder).get("text_config", {}).get("vocab_size") == _SIGLIP_2_TOKENS:
+        settings["precise_layers"] = 1  # in 8 bits, that one errs more than all others together
+    return settings
+
+
+def tokenise(tokeniser: "PreTrainedTokenizerBase", text: str, length: int) -> "BatchEncoding":
+    """Cut or pad a text to `length` tokens. Some networks read only the last position."""
+    if len(tokeniser(text, verbose=False).input_ids) > length:
+        log.warning("The text is cut to its first %d tokens.", length)
+    return tokeniser(
+        text, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+    )
 
 
 class Checkpoint:
@@ -35,7 +66,7 @@ class Checkpoint:
 
     Attributes:
         settings: What is stored of it, as JSON: its `name` and `revision`, which say where it
-            was found, and all that `describe` gives.
+            was found, how it is run, and all that `describe` gives.
         name: Its id on huggingface.co, or its folder.
         family: The `model_type` of its config.
     """
@@ -71,12 +102,12 @@ class Checkpoint:
             origin = {"name": str(folder), "revision": None}
         else:
             origin = {"name": model, "revision": folder.name}
-        return cls(origin | cls.describe(folder), device)
+        return cls(origin | _how_to_run(folder) | cls.describe(folder), device)
 
     @cached_property
     def identity(self) -> str:
         """Its family and fingerprint. The same weights are the same model in any place."""
-        made_of = {k: v for k, v in self.settings.items() if k not in ("name", "revision")}
+        made_of = {k: v for k, v in self.settings.items() if k not in _NOT_IDENTITY}
         return f"{self.family} [{Bundle(made_of).fingerprint()[:16]}]"
 
     @cached_property
@@ -152,7 +183,7 @@ class Model(Checkpoint):
         """Its image network."""
         from brgpu.features.vision import Vision
 
-        return Vision(self.folder, self.device)
+        return Vision(self.folder, self.device, self.settings.get("precise_layers", 0))
 
     @cached_property
     def text(self) -> TextNetwork:
@@ -160,3 +191,11 @@ class Model(Checkpoint):
         class_name = FAMILIES[self.family].text_model
         assert class_name
         return TextNetwork(self.load_tokeniser(), self.load_network(class_name))
+
+    @torch.no_grad()
+    def read(self, text: str) -> Tensor:
+        """Return the (D,) vector of some words, of unit length."""
+        tokeniser, network = self.text
+        text = " ".join(text.lower().split())
+        ids = tokenise(tokeniser, text, FAMILIES[self.family].text_length).input_ids
+        return F.normalize(network(input_ids=ids.to(self.device)).pooler_output[0], dim=0)

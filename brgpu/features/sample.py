@@ -21,7 +21,11 @@ def shuffled(sources: Sequence[ImageLike], seed: int) -> list[ImageLike]:
 
 
 def sample_results(
-    extract: Extract, sources: Sequence[ImageLike], fit: Fit, device: torch.device, images: int
+    extract: Extract[Tensor],
+    sources: Sequence[ImageLike],
+    fit: Fit,
+    device: torch.device,
+    images: int,
 ) -> list[Tensor]:
     """Return what `extract` gives for the first `images` of `sources` that can be read."""
     errors: list[ImageError] = []

@@ -1,5 +1,6 @@
 """A frozen vision transformer of any of `families.py`, run on brgpu's kernels."""
 
+from collections.abc import Container
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,21 @@ class _Affine(NamedTuple):
 
     weight: Tensor
     bias: Tensor
+
+
+class VisionOutput(NamedTuple):
+    """One forward pass, at its H x W patches.
+
+    Attributes:
+        pooled: (B, D) float32, a vector for each image.
+        tokens: (B, H, W, D) float32, from the last layer.
+        hidden: (B, H, W, L, D) tokens after the L layers that were asked for, each normalised to
+            a mean of 0 and a variance of 1.
+    """
+
+    pooled: Tensor
+    tokens: Tensor
+    hidden: Tensor
 
 
 class _Weights:
@@ -54,10 +70,13 @@ class _Weights:
 
 
 class _Layer:
-    """Attention and an MLP, each with its norm and its layer scale folded into its linear maps."""
+    """Attention and an MLP, each with its norm and its layer scale folded into its linear maps.
+
+    If it is `precise`, the two maps that follow a norm never multiply in 8 bits.
+    """
 
     def __init__(
-        self, weights: _Weights, family: Family, number: int, eps: float, gelu: str
+        self, weights: _Weights, family: Family, number: int, eps: float, gelu: str, precise: bool
     ) -> None:
         prefix = f"{family.layers}.{number}."
 
@@ -76,6 +95,7 @@ class _Layer:
             torch.cat([part.weight for part in qkv]),
             torch.cat([part.bias for part in qkv]),
             (*attention_norm, eps),
+            precise=precise,
         )
         self._output = scaled(output, "layer_scale1.lambda1")
 
@@ -84,7 +104,7 @@ class _Layer:
             mlp = family.gated_mlp
         self._gated = mlp == family.gated_mlp
         up, down = map(read, mlp)
-        self._up = Linear(*up, (*mlp_norm, eps), None if self._gated else gelu)
+        self._up = Linear(*up, (*mlp_norm, eps), None if self._gated else gelu, precise=precise)
         self._down = scaled(down, "layer_scale2.lambda1")
 
     def __call__(self, x: Tensor, heads: int) -> None:
@@ -106,6 +126,7 @@ class _AttentionPool:
         probe = F.linear(weights["head.probe"][0, 0], query, query_bias).view(heads, 1, -1)
         self._probe = (probe @ key.unflatten(0, (heads, -1)))[:, 0] / probe.shape[2] ** 0.5
         self._value = value.unflatten(0, (heads, -1))
+        self._values_of_all_heads = Linear(value, torch.zeros_like(value_bias), precise=True)
         weight, bias = weights.affine("head.attention.out_proj")
         self._output = Linear(weight, bias + weight @ value_bias, precise=True)
         norm = (*weights.affine("head.layernorm"), eps)
@@ -115,18 +136,27 @@ class _AttentionPool:
     def __call__(self, tokens: Tensor) -> Tensor:
         """(B, N, D) -> (B, D)."""
         means = (self._probe @ tokens.mT).softmax(2) @ tokens
-        pooled = self._output(torch.einsum("bhd,hed->bhe", means, self._value).flatten(1))
+        return self._finish(torch.einsum("bhd,hed->bhe", means, self._value).flatten(1))
+
+    def project(self, means: Tensor) -> Tensor:
+        """Take (N, D) means of tokens to the (N, D) vectors that attending to them would give."""
+        return self._finish(self._values_of_all_heads(means))
+
+    def _finish(self, values: Tensor) -> Tensor:
+        pooled = self._output(values)
         return self._down(self._up(pooled), pooled)
 
 
 class Vision:
     """The image network in a folder that `hub.fetch` gave. Images are (B, 3, H, W) uint8.
 
+    Its first `precise_layers` keep more bits on a CPU that would multiply in 8.
+
     Attributes:
         patch: The side of the square that a token stands for, in pixels.
     """
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, precise_layers: int = 0) -> None:
         config = read_config(folder)
         family = FAMILIES[config["model_type"]]
         config = config.get("vision_config", config)
@@ -146,7 +176,7 @@ class Vision:
         self.patch: int = embedding.weight.shape[-1]
         self._embed = Linear(embedding.weight.flatten(1), embedding.bias, precise=True)
         self._layers = [
-            _Layer(weights, family, number, self._eps, gelu)
+            _Layer(weights, family, number, self._eps, gelu, number < precise_layers)
             for number in range(config.get("num_hidden_layers", 12))
         ]
         self._norm = _Affine(*(part.to(self._dtype) for part in weights.affine(family.final_norm)))
@@ -174,22 +204,44 @@ class Vision:
         return grid[0].flatten(1).T.contiguous().to(self._dtype)
 
     @torch.no_grad()
-    def _run(self, images: Tensor) -> Tensor:
+    def _run(self, images: Tensor, layers: Container[int] = ()) -> tuple[Tensor, list[Tensor]]:
+        """Return the (B, N, D) output, and the normalised tokens after each of `layers`."""
         pixels = ((images - self._mean) / self._std).to(self._dtype)
         patches = pixels.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
         x = self._embed(patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2))
         x += self._positions(*patches.shape[2:4])
         x = torch.cat([self._leading.to(x).expand(len(x), -1, -1), x], 1)
-        for layer in self._layers:
+        hidden = []
+        for number, layer in enumerate(self._layers, 1):
             layer(x, self._heads)
-        return F.layer_norm(x, x.shape[2:], self._norm.weight, self._norm.bias, self._eps)
+            if number in layers:
+                hidden.append(F.layer_norm(x, x.shape[2:]))
+        return F.layer_norm(x, x.shape[2:], self._norm.weight, self._norm.bias, self._eps), hidden
+
+    def _grid(self, tokens: Tensor, images: Tensor) -> Tensor:
+        """(B, N, ...) tokens -> (B, H / patch, W / patch, ...), without the leading ones."""
+        return tokens[:, len(self._leading) :].unflatten(1, (images.shape[2] // self.patch, -1))
+
+    def _pooled(self, tokens: Tensor) -> Tensor:
+        return self._pool(tokens) if self._pool else tokens[:, 0]
 
     def tokens(self, images: Tensor) -> Tensor:
         """Return the last layer's token for each patch, as (B, H / patch, W / patch, D)."""
-        patch_tokens = self._run(images)[:, len(self._leading) :]
-        return patch_tokens.unflatten(1, (images.shape[2] // self.patch, -1))
+        tokens, _ = self._run(images)
+        return self._grid(tokens, images)
 
     def pooled(self, images: Tensor) -> Tensor:
         """Return one vector for each image, as (B, D) float32."""
-        tokens = self._run(images).float()
-        return self._pool(tokens) if self._pool else tokens[:, 0]
+        tokens, _ = self._run(images)
+        return self._pooled(tokens.float())
+
+    def forward(self, images: Tensor, layers: Container[int]) -> VisionOutput:
+        """Return `pooled`, `tokens`, and the tokens after `layers`, which count from 1."""
+        tokens, hidden = self._run(images, layers)
+        tokens = tokens.float()
+        hidden_grid = self._grid(torch.stack(hidden, 2), images)
+        return VisionOutput(self._pooled(tokens), self._grid(tokens, images), hidden_grid)
+
+    def project(self, means: Tensor) -> Tensor:
+        """Take (N, D) means of `tokens` to vectors in the space of `pooled`."""
+        return self._pool.project(means) if self._pool else means

@@ -19,7 +19,7 @@ from brgpu.images.formats import UnusualTiff, open_image
 from brgpu.images.metadata import orientation, upright_size
 from brgpu.images.pillow import ImageFile, check_size, ordinary
 from brgpu.images.profiles import profile_of, to_srgb
-from brgpu.images.raster import Raster, Size, cut, strips
+from brgpu.images.raster import Raster, Size, cut, least_source, strips, turned
 from brgpu.images.walk import RAW_SUFFIXES
 
 __all__ = [
@@ -147,11 +147,9 @@ class Still:
         """
         wanted = fit(self.size) if fit else self.size
         if self.orientation > 4:  # these swap width and height
-            wanted = wanted[::-1]
-        drafted = self.image.draft(None, wanted) if self.file else None
-        region = (
-            drafted[1] if drafted else None
-        )  # the part of the reduced image that is not padding
+            wanted = turned(wanted)
+        drafted = self.image.draft(None, least_source(wanted)) if self.file else None
+        region = drafted[1] if drafted else None  # the reduced image, less its padding
         image = to_srgb(self.raster.resized(wanted, region), self.profile)
         return image.transpose(_TURNS[self.orientation]) if self.orientation > 1 else image
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,6 +16,27 @@ Region = tuple[float, float, float, float]
 
 _STRIP = 2**20  # pixels
 _REDUCING_GAP = 3  # Pillow's: averaging down to three times the size first changes nothing visible
+
+
+class BilinearSize(NamedTuple):
+    """A size to be reached by a bilinear filter, as some networks want. The usual is bicubic."""
+
+    width: int
+    height: int
+
+
+def turned(size: Size) -> Size:
+    """Swap the width and the height."""
+    return BilinearSize(*size[::-1]) if isinstance(size, BilinearSize) else size[::-1]
+
+
+def least_source(size: Size) -> Size:
+    """Return the least size to decode a JPEG at, in order to reach `size`.
+
+    The decoder shrinks more sharply than a bilinear filter, so that must do some of the shrinking.
+    """
+    width, height = size
+    return (width * 3 // 2, height * 3 // 2) if isinstance(size, BilinearSize) else size
 
 
 def strips(size: Size, multiple: int = 1) -> Iterator[range]:
@@ -115,7 +137,9 @@ class Raster:
 def _resize(image: Image.Image, size: Size, region: Region | None) -> Image.Image:
     if image.size == size and region in (None, (0, 0, *size)):
         return image  # Pillow would copy it
-    return image.resize(size, Image.Resampling.BICUBIC, region, _REDUCING_GAP)
+    smooth = isinstance(size, BilinearSize)
+    resampling = Image.Resampling.BILINEAR if smooth else Image.Resampling.BICUBIC
+    return image.resize(size, resampling, region, _REDUCING_GAP)
 
 
 def _from_bytes(values: Samples) -> Image.Image:
