@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import SupportsIndex
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -80,3 +81,8 @@ def _as_row(value: object, length: int) -> int:
     if not -length <= value < length:
         raise RowError(f"There is no row {value} among {length}.")
     return value % length
+
+
+def take(values: Tensor, places: Tensor) -> Tensor:
+    """Pick (B, K) `places` from (B, N, ...) `values`, in each of the B rows."""
+    return values[torch.arange(len(places), device=places.device)[:, None], places]

@@ -54,3 +54,11 @@ def check_classes(classes: object) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise BrgpuError(f"classes must be names, not {classes!r}.")
     return [str(name) for name in names]
+
+
+def check_class_words(classes: object) -> list[str]:
+    """Return one or many names of classes as a list, without repeats."""
+    names = as_list(classes)
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise BrgpuError(f"Give the names of one or more classes, not {classes!r}.")
+    return list(dict.fromkeys(name.strip() for name in names))

@@ -1,10 +1,11 @@
 """The detector that users hold."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from brgpu.datasets.dataset import Dataset, Unlabelled
 from brgpu.detection.arguments import (
     DatasetLike,
     Option,
+    check_class_words,
     check_dataset,
     check_path,
     check_threshold,
@@ -20,6 +22,9 @@ from brgpu.detection.arguments import (
 from brgpu.detection.checkpoint import opened_detector
 from brgpu.detection.families import family_of, from_stored, to_stored
 from brgpu.detection.features import Features
+from brgpu.detection.objects.describer import Describer
+from brgpu.detection.objects.nouns import has_regions
+from brgpu.detection.objects.words import RegionMaps, WordRanking, WordSettings
 from brgpu.detection.ranking import Ranking
 from brgpu.detection.reading import ImageMap, Input, detect_each, without_skipped
 from brgpu.detection.results import Detections, Evaluation, score_detections
@@ -34,6 +39,7 @@ from brgpu.devices import Device, choose_device
 from brgpu.distributed import worker_group
 from brgpu.errors import BrgpuError
 from brgpu.features.batches import chunks, shrinking
+from brgpu.features.pretrained import MODELS, Model
 from brgpu.images.decode import Size
 from brgpu.images.load import ImagesLike, expand
 from brgpu.metrics.precision import check_metric
@@ -133,6 +139,37 @@ class Detector:
         data_options: dict[str, object] = {"split": split, "classes": classes}
         data_options |= {"background": background, "val": val, "val_split": val_split}
         return train(data, data_options, choose_device(device), options)
+
+    @classmethod
+    def from_words(
+        cls,
+        classes: str | Sequence[str],
+        *,
+        detail: Literal["normal", "high"] = "high",
+        model: PathLike = "siglip2",
+        device: Device = None,
+    ) -> "Detector":
+        """Make a detector from the names of its classes, with no boxes and no training.
+
+        It scores the regions that an index would keep of each image. A detector that is trained on
+        even a few boxes usually draws them better.
+
+        Args:
+            classes: One or more names, such as "coffee cup".
+            detail: "high" also looks at tiles, which finds small things in seven times the time.
+            model: The folder of a copy of SigLIP 2, in place of the download.
+            device: By default CUDA if there is one.
+
+        Returns:
+            A detector like any other, whose scores run from 0 to 1.
+        """
+        names = check_class_words(classes)
+        settings = WordSettings(features=detail)
+        network = Model.find(os.fspath(model), choose_device(device))
+        if not has_regions(network):
+            raise BrgpuError(f"Boxes from words need {MODELS['siglip2']}, not {network.name}.")
+        features = RegionMaps(Describer(network, detail))
+        return cls(names, features, WordRanking.of(names, network, settings))
 
     def with_ranking(self, ranking: Ranking[Any]) -> "Detector":
         """Return a detector with the same classes and features.

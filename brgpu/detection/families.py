@@ -11,6 +11,7 @@ from typing import Any
 from brgpu.detection.features import Features
 from brgpu.detection.neural.ranking import NeuralRanking
 from brgpu.detection.neural.settings import NeuralSettings
+from brgpu.detection.objects.words import RegionMaps, WordRanking, WordSettings
 from brgpu.detection.ranking import Ranking
 from brgpu.detection.settings import CUSTOM, Settings, check_choice
 from brgpu.detection.svm.ranking import SvmRanking
@@ -30,17 +31,24 @@ class Family:
         features: What they see of an image.
         ranking: What scores sets of boxes, once trained.
         learner: The "module:class" of the `Learner` that trains them. It is only named here, so
-            that detecting never loads Lightning.
+            that detecting never loads Lightning. It is None if they are not trained.
     """
 
     rankers: tuple[str, ...]
     settings: type[Settings]
     features: type[Features]
     ranking: type[Ranking[Any]]
-    learner: str
+    learner: str | None
 
 
 FAMILIES = [
+    Family(
+        rankers=("words",),
+        settings=WordSettings,
+        features=RegionMaps,
+        ranking=WordRanking,
+        learner=None,
+    ),
     Family(
         rankers=("neural",),
         settings=NeuralSettings,

@@ -113,6 +113,14 @@ class Partition(ABC):
         nonempty = (children[..., :4] <= children[..., 4:] + _SLACK).all(-1)
         return children, nonempty
 
+    def points_inside(self, boxes: Tensor, space: Tensor) -> Tensor:
+        """Return `nearest_legal` for boxes that have shrunk a little.
+
+        Otherwise a box round the whole image would lie on the first split, and be in both halves.
+        """
+        boxes = torch.cat([boxes[..., :2], boxes[..., 2:].lerp(boxes[..., :2], 0.003)], -1)
+        return self.nearest_legal(boxes, space)
+
     def nearest_legal(self, boxes: Tensor, space: Tensor) -> Tensor:
         """Return legal points near xyxy `boxes`, since a true box may be too small or too thin."""
         image, min_side, min_aspect, max_aspect = space.split([2, 1, 1, 1], -1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from brgpu.boxes import box_iou, nms_mask
 from brgpu.detection.neural.network import DenseOutput
+from brgpu.indexing import take
 
 MIN_LOGIT = -5.3  # a probability of one in 200; weaker votes are dropped
 _SAME_OBJECT = 0.55  # the IoU above which the weaker of two votes for a class is suppressed
@@ -30,39 +31,37 @@ class Evidence:
     hidden: Tensor
 
 
-def _take(values: Tensor, rows: Tensor) -> Tensor:
-    """Pick (B, K) `rows` from (B, N, ...) `values`, in each image."""
-    return values[torch.arange(len(rows), device=rows.device)[:, None], rows]
-
-
-def gather_evidence(dense: DenseOutput, size: Tensor, most: int) -> Evidence:
+def gather_evidence(
+    dense: DenseOutput, size: Tensor, most: int, least: float = MIN_LOGIT
+) -> Evidence:
     """Suppress duplicates among each image's strongest votes, and average their boxes.
 
     Args:
         dense: The votes of a batch of images.
         size: (2,) width and height of every image, in working pixels.
         most: How many of an image's votes to consider.
+        least: A vote needs a higher logit than this.
     """
     votes = dense.logits.detach().flatten(1)
-    count = int((votes > MIN_LOGIT).sum(1).max())
+    count = int((votes > least).sum(1).max())
     logits, strongest = votes.topk(max(1, min(most, count)))
     tokens = strongest // dense.logits.shape[2]
     classes = strongest % dense.logits.shape[2]
-    boxes = _take(dense.boxes.detach(), tokens)
+    boxes = take(dense.boxes.detach(), tokens)
     low = boxes[..., :2].clamp(0 * size, size - 1)  # each box keeps at least a pixel
     boxes = torch.cat([low, boxes[..., 2:].clamp(low + 1, size)], 2)
 
     overlaps = box_iou(boxes, boxes)
     overlaps *= classes[:, :, None] == classes[:, None]
-    candidates = logits > MIN_LOGIT
+    candidates = logits > least
     kept = nms_mask(overlaps > _SAME_OBJECT, candidates)
     kept_logits, rows = logits.where(kept, -torch.inf).topk(max(1, int(kept.sum(1).max())))
 
     confidence = logits.sigmoid().square() * candidates + 1e-12  # so that padding has a box too
-    weights = (_take(overlaps, rows) > _AVERAGED) * confidence[:, None]
+    weights = (take(overlaps, rows) > _AVERAGED) * confidence[:, None]
     return Evidence(
         logits=kept_logits,
         classes=classes.gather(1, rows),
         boxes=weights @ boxes / weights.sum(2, keepdim=True),
-        hidden=_take(dense.hidden, tokens.gather(1, rows)),
+        hidden=take(dense.hidden, tokens.gather(1, rows)),
     )

@@ -60,7 +60,7 @@ def _upsample(x: Tensor, like: Tensor) -> Tensor:
 
 def _output(inputs: int, outputs: int, bias: float = 0) -> nn.Linear:
     """Return a last layer that at first gives `bias`, whatever its input."""
-    layer = nn.Linear(inputs, outputs)
+    layer = nn.utils.skip_init(nn.Linear, inputs, outputs, device=torch.get_default_device())
     nn.init.zeros_(layer.weight)
     nn.init.constant_(layer.bias, bias)
     return layer
@@ -89,8 +89,8 @@ def token_centres(shape: Sequence[int], device: torch.device) -> Tensor:
     return (torch.cartesian_prod(y, x).flip(1) + 0.5) * Tokens.step
 
 
-class Network(nn.Module):
-    """The dense pass and the set network, for tokens of `dim` channels and this many `classes`.
+class DenseNetwork(nn.Module):
+    """The dense pass, for tokens of `dim` channels and this many `classes`.
 
     Only `by_class` depends on the classes, so the rest carries over to new ones. The names of the
     layers are the keys of their weights in a saved detector.
@@ -101,7 +101,6 @@ class Network(nn.Module):
         self.classes = classes
         self.body = nn.ModuleDict(
             {
-                # The dense pass.
                 "entry": nn.Linear(dim, _FINE),
                 "down": nn.ModuleList(_Conv(n, _COARSE, 2) for n in (_FINE, _COARSE, _COARSE)),
                 "falling": nn.ModuleList(_Block(_COARSE) for _ in range(3)),
@@ -109,21 +108,14 @@ class Network(nn.Module):
                 "narrow": nn.Linear(_COARSE, _FINE),
                 "fine": nn.Sequential(_Block(_FINE), _Block(_FINE)),
                 "pooled": nn.Linear(_FINE, _POOLED),
-                # The set network.
-                "cells": nn.Linear(CELLS**2 * _POOLED + _FINE, _HIDDEN),
-                "shape": nn.Sequential(
-                    nn.Linear(GEOMETRY, 64), nn.ReLU(), nn.Linear(64, 2 * _HIDDEN)
-                ),
-                "judge": nn.Linear(_HIDDEN, _HIDDEN),
             }
         )
-        # Five outputs each: a logit that all classes share, and four numbers for a box.
-        self.shared = nn.ModuleDict({"token": _output(_FINE, 5), "set": _output(_HIDDEN, 5)})
+        # Five outputs: a logit that all classes share, and four numbers for a box.
+        self.shared = nn.ModuleDict({"token": _output(_FINE, 5)})
         self.by_class = nn.ModuleDict(
             {
                 "affinity": _output(dim, classes, -math.log(200 * classes)),
                 "token": _output(_FINE, classes),
-                "set": _output(_HIDDEN, classes),
             }
         )
 
@@ -158,6 +150,20 @@ class Network(nn.Module):
         high = centres + reach[..., 2:]
         boxes = torch.cat([low, torch.maximum(high, low + 1)], 2)
         return DenseOutput(objectness + class_logits, boxes, hidden, pooled)
+
+
+class Network(DenseNetwork):
+    """The dense pass, and the set network."""
+
+    def __init__(self, dim: int, classes: int) -> None:
+        super().__init__(dim, classes)
+        self.body["cells"] = nn.Linear(CELLS**2 * _POOLED + _FINE, _HIDDEN)
+        self.body["shape"] = nn.Sequential(
+            nn.Linear(GEOMETRY, 64), nn.ReLU(), nn.Linear(64, 2 * _HIDDEN)
+        )
+        self.body["judge"] = nn.Linear(_HIDDEN, _HIDDEN)
+        self.shared["set"] = _output(_HIDDEN, 5)
+        self.by_class["set"] = _output(_HIDDEN, classes)
 
     def sets(self, cells: Tensor, vote_hidden: Tensor, geometry: Tensor) -> tuple[Tensor, Tensor]:
         """Run the set network on N sets.

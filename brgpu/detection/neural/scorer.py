@@ -68,12 +68,8 @@ class SetScorer:
         self._cell_edges = spaces.new_tensor(_CELL_EDGES)
 
     def legal_points(self, boxes: Tensor) -> Tensor:
-        """Convert (B, n, 4) xyxy boxes to legal points of the partition.
-
-        They shrink a little first, since a box round the whole image would lie on the first split.
-        """
-        boxes = torch.cat([boxes[..., :2], boxes[..., 2:].lerp(boxes[..., :2], 0.003)], 2)
-        return self.partition.nearest_legal(boxes, self.spaces[:, None])
+        """Convert (B, n, 4) xyxy boxes to legal points of the partition."""
+        return self.partition.points_inside(boxes, self.spaces[:, None])
 
     def _cells(self, images: Tensor, boxes: Tensor) -> Tensor:
         """Return the (N, 36 C) mean features in the cells on (N, 4) boxes.

@@ -86,7 +86,11 @@ class DetectorModule(pl.LightningModule):
         settings = choose_settings(options, paper=paper)
         self.save_hyperparameters(to_stored(settings))
         given = set(settings.names() if paper else options)
-        learner_class = pkgutil.resolve_name(family_of(settings.ranker).learner)
+        if (learner_name := family_of(settings.ranker).learner) is None:
+            raise BrgpuError(
+                f"The ranker {settings.ranker} is not trained; see Detector.from_words."
+            )
+        learner_class = pkgutil.resolve_name(learner_name)
         self.learner: Learner[Any] = learner_class(settings, given, vocabulary, custom_parts)
         self.automatic_optimization = self.learner.uses_gradients
 
