@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from brgpu.app import demo, detection, reports, retrieval, serve
+from brgpu.app import demo, detection, reports, retrieval, serve, upgrade
 from brgpu.app.common import printable
 from brgpu.errors import BrgpuError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     retrieval.index,
     retrieval.search,
+    upgrade.upgrade,
     serve.serve,
     detection.train,
     detection.detect,

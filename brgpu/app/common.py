@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -15,8 +15,13 @@ Force = Annotated[bool, Option("--force", help="Replace earlier output.")]
 DeviceName = Annotated[
     str | None, Option("--device", help="cpu, cuda or cuda:N; by default CUDA if there is one.")
 ]
-
-
+DetailName = Annotated[
+    Literal["low", "normal", "high"] | None,
+    Option(
+        "--detail",
+        help="One vector a picture; also 32 objects (the default with siglip2); or 64, from tiles.",
+    ),
+]
 DeviceNames = Annotated[
     str | None, Option("--device", help="cpu, cuda, cuda:N, or several cards, as cuda:0,cuda:1.")
 ]

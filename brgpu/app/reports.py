@@ -34,11 +34,20 @@ def info(
 
 def reproduce(
     name: Annotated[
-        Literal["neural", "branch-and-rank", "branch-and-rank-figures", "visor", "words"],
+        Literal[
+            "neural",
+            "branch-and-rank",
+            "branch-and-rank-figures",
+            "visor",
+            "words",
+            "objects",
+            "proposer",
+        ],
         Argument(
             help="The default detector; Branch&Rank's Table 2 with Figures 14-15, "
             "or its Figures 10-13; "
-            "VISOR's Tables 1-4 and Figure 2; or search by words."
+            "VISOR's Tables 1-4 and Figure 2; search by words; boxes from words; "
+            "or the shipped proposer."
         ),
     ],
     voc: Annotated[Path, Option(help="The VOC 2007 folder.")],
@@ -57,6 +66,13 @@ def reproduce(
     ] = None,
     pool: Annotated[
         Path | None, Option(help="visor: a folder of negatives from elsewhere.")
+    ] = None,
+    coco_dev: Annotated[
+        Path | None, Option(help="objects, proposer: a COCO JSON file to learn from.")
+    ] = None,
+    coco_test: Annotated[Path | None, Option(help="objects: a COCO JSON file to score on.")] = None,
+    other: Annotated[
+        list[Path] | None, Option(help="objects: a further dataset to score on.")
     ] = None,
     device: DeviceName = None,
 ) -> None:
@@ -77,6 +93,8 @@ def reproduce(
         ignore,
         web_examples,
         pool,
+        {"dev": coco_dev, "test": coco_test},
+        other or [],
     )
     import_module(f"brgpu.experiments.{name.replace('-', '_')}").run(study)
     print_row(f"Tables and plots are in {study.out}.")

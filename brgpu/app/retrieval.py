@@ -1,13 +1,15 @@
 """`brgpu index` and `brgpu search`."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, BadParameter, Option
 
 import brgpu
 from brgpu.app.common import (
+    DetailName,
     DeviceName,
     DeviceNames,
     Force,
@@ -35,10 +37,11 @@ def index(
     encoder: Annotated[
         str | None,
         Option(
-            help="siglip (the default), dinov2, bow, bow300, fisher, picodes, "
+            help="siglip2 (the default), siglip, dinov2, bow, bow300, fisher, picodes, "
             "a model id or folder, or a saved encoder."
         ),
     ] = None,
+    detail: DetailName = None,
     prune: Annotated[
         bool,
         Option("--prune", help="Delete the items of files that are gone, even with their folder."),
@@ -48,7 +51,13 @@ def index(
 ) -> None:
     """Index photos and videos."""
     built = brgpu.Index.build(
-        folders, out, encoder=encoder, prune=prune, distributed=under_torchrun(), device=device
+        folders,
+        out,
+        encoder=encoder,
+        detail=detail,
+        prune=prune,
+        distributed=under_torchrun(),
+        device=device,
     )
     report = built.report
     if not speaks():
@@ -80,6 +89,29 @@ def _cropped(like: list[Path], crop: str | None) -> list[Any]:
     return [brgpu.Crop(image, (x0, y0, x1, y1))]
 
 
+class _Mark(NamedTuple):
+    """A picture's id and, if the mark is on one of its objects, that one's number."""
+
+    item: int
+    region: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "_Mark":
+        if not (match := re.fullmatch(r"(-?[0-9]{1,18})(?::([0-9]{1,3}))?", text.strip())):
+            raise BadParameter(
+                f"A mark is an id as search prints it, such as 8 or 8:3, not {text}."
+            )
+        return cls(int(match[1]), None if match[2] is None else int(match[2]))
+
+    def example(self, index: "brgpu.Index") -> "int | brgpu.Hit":
+        if self.region is None:
+            return self.item
+        objects = index.objects(self.item)
+        if self.region >= len(objects):
+            raise BrgpuError(f"Item {self.item} has no object {self.region}.")
+        return objects[self.region]
+
+
 @dataclass(frozen=True)
 class _Evidence:
     """What the options of `brgpu search` say about the thing to look for."""
@@ -87,16 +119,16 @@ class _Evidence:
     text: str | None
     like: list[Any]
     unlike: list[Path]
-    right: list[int]
-    wrong: list[int]
+    right: list[_Mark]
+    wrong: list[_Mark]
     web: str | None
     saved: Path | None
     pool: Path | None
 
     def concept(self, index: "brgpu.Index") -> "brgpu.Concept":
         """Learn from the words and examples, or load what was saved; then add the marks."""
-        right: list[Any] = self.right
-        wrong: list[Any] = self.wrong
+        right: list[Any] = [mark.example(index) for mark in self.right]
+        wrong: list[Any] = [mark.example(index) for mark in self.wrong]
         if self.saved:
             concept = brgpu.Concept.load(self.saved)
             right = [*self.like, *right]
@@ -125,8 +157,9 @@ def _print_hits(hits: "brgpu.Hits", *prefix: object) -> None:
         print_row(
             *prefix,
             f"{hit.score:.4f}",
-            hit.id,
+            hit.id if hit.region is None else f"{hit.id}:{hit.region}",
             hit.path or "",
+            *(hit.box if hit.box and hit.region is not None else []),
             *([] if hit.time is None else [f"{hit.time:.3f}"]),
         )
 
@@ -142,10 +175,10 @@ def search(
     ] = None,
     crop: Annotated[str | None, _option(_QUERY, "Use only x0,y0,x1,y1 of the one example.")] = None,
     right: Annotated[
-        list[int] | None, _option(_QUERY, "Mark the hit with this id as right.")
+        list[str] | None, _option(_QUERY, "Mark the hit with this id, such as 8 or 8:3, as right.")
     ] = None,
     wrong: Annotated[
-        list[int] | None, _option(_QUERY, "Mark the hit with this id as wrong.")
+        list[str] | None, _option(_QUERY, "Mark the hit with this id as wrong.")
     ] = None,
     web: Annotated[
         str | None,
@@ -169,6 +202,9 @@ def search(
     ] = None,
     fold: Annotated[bool, _option(_FILTERS, "Leave out copies of better hits.", "--fold")] = False,
     k: Annotated[int, Option("-k", min=1, help="How many hits.")] = 20,
+    objects: Annotated[
+        bool, Option("--objects", help="List objects, with x0, y0, x1 and y1 after the path.")
+    ] = False,
     exact: Annotated[
         bool, Option("--exact", help="Score every item, without the cascade.")
     ] = False,
@@ -192,8 +228,10 @@ def search(
         raise BadParameter("Give words, --like, --right or --concept.")
     if concept and (text is not None or web):
         raise BadParameter("A saved concept has its own words; add only examples and marks.")
+    right_marks = [_Mark.parse(mark) for mark in right or []]
+    wrong_marks = [_Mark.parse(mark) for mark in wrong or []]
     other_query = any(
-        [text, unlike, right, wrong, concept, sense, senses, suggest, save, web, pool]
+        [text, unlike, right, wrong, concept, sense, senses, suggest, save, web, pool, objects]
     )
     if instance and (other_query or not like):
         raise BadParameter("--instance takes --like, and no other query.")
@@ -210,6 +248,7 @@ def search(
     opened = open_index(index, device)
     examples = _cropped(like or [], crop)
     options: dict[str, Any] = {
+        "objects": objects,
         "exact": exact,
         "folder": folder,
         "media": media,
@@ -221,7 +260,7 @@ def search(
         hits = opened.find_instance(examples, k, **options)
     else:
         evidence = _Evidence(
-            text, examples, unlike or [], right or [], wrong or [], web, concept, pool
+            text, examples, unlike or [], right_marks, wrong_marks, web, concept, pool
         )
         query = evidence.concept(opened)
         if senses or sense is not None:

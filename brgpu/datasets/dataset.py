@@ -20,7 +20,7 @@ from brgpu.datasets.classes import (
     merge_spellings,
     sorted_classes,
 )
-from brgpu.datasets.detected import DetectionsLike, DetectorLike, entry_of
+from brgpu.datasets.detected import DetectionsLike, DetectorLike, HitLike, entries_of_hits, entry_of
 from brgpu.datasets.entry import CategoryIds, Entry, check_boxes, require_pixels, same_picture
 from brgpu.datasets.export import export
 from brgpu.datasets.formats import find_annotations
@@ -333,6 +333,21 @@ class Dataset(torch_data.Dataset[Sample]):
         if detector is None:
             return cls.from_entries(entries)
         return cls.from_entries(entries, detector.classes, detector.origin.get("category_ids"))
+
+    @classmethod
+    def from_hits(cls, hits: Mapping[str, Iterable[HitLike]]) -> "Dataset":
+        """Make a dataset of the boxes that searches found.
+
+        Training takes the rest of each picture to hold none of the classes, so give every object
+        in it: search with `objects=True`, and keep the hits that are right.
+
+        Args:
+            hits: For each class's name, its hits from an index with regions.
+
+        Returns:
+            One image for each picture, in the order of their first hits, with all its boxes.
+        """
+        return cls.from_entries(entries_of_hits(hits), list(hits))
 
     def export(
         self,

@@ -1,14 +1,15 @@
-"""What a dataset needs of a detector and its results, which it cannot import."""
+"""What a dataset needs of a detector, its results and search hits, which it cannot import."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from brgpu.datasets.entry import Entry
 from brgpu.errors import BrgpuError
 from brgpu.images.decode import Size
-from brgpu.images.load import ImageLike
+from brgpu.images.load import ImageLike, as_list, image_size
 
 
 class DetectionsLike(Protocol):
@@ -39,6 +40,42 @@ class DetectorLike(Protocol):
     @property
     def origin(self) -> Mapping[str, Any]:
         """Facts about its training set, which may include the "category_ids"."""
+
+
+class HitLike(Protocol):
+    """A picture that a search found, such as a `brgpu.Hit`."""
+
+    @property
+    def key(self) -> str:
+        """Names what it shows."""
+
+    @property
+    def box(self) -> Sequence[float] | None:
+        """xyxy, in upright pixels."""
+
+    def __fspath__(self) -> str: ...
+
+
+def entries_of_hits(hits: Mapping[str, Iterable[HitLike]]) -> list[Entry]:
+    """Return an annotation for each picture among the hits of each class."""
+    if not isinstance(hits, Mapping):
+        raise BrgpuError('Give the hits of each class by its name, as in {"cup": hits}.')
+    pictures: dict[str, HitLike] = {}
+    objects: dict[str, dict[tuple[str, Sequence[float]], None]] = {}  # a set that keeps its order
+    for name, found in hits.items():
+        for hit in as_list(found):
+            if getattr(hit, "box", None) is None:
+                raise BrgpuError(
+                    f"A hit of '{name}' has no box. Search an index with regions for those."
+                )
+            pictures.setdefault(hit.key, hit)
+            objects.setdefault(hit.key, {})[name, tuple(hit.box)] = None
+    entries = []
+    for key, picture in pictures.items():
+        names, boxes = zip(*objects[key], strict=True)
+        ignore = [False] * len(names)
+        entries.append(Entry(picture, image_size(picture), torch.tensor(boxes), [*names], ignore))
+    return entries
 
 
 def entry_of(found: DetectionsLike) -> Entry:

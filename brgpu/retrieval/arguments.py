@@ -34,6 +34,7 @@ Solver = Literal["dual", "sgd"]
 class SearchOptions(TypedDict, total=False):
     """The options of `Index.search`, for the methods that pass them on."""
 
+    objects: bool
     exact: bool
     folder: PathsLike | None
     media: Media | None

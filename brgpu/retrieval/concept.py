@@ -1,106 +1,29 @@
 """A learned concept: a weight vector, and the evidence that it came from."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from brgpu.retrieval.store.vectors import ROUNDING
+from brgpu.retrieval.evidence import Evidence, Place, same_vectors
+from brgpu.retrieval.region_concept import RegionWeights, TaughtRegions
 from brgpu.storage.atomic import PathLike
 from brgpu.storage.bundle import Bundle
 
-_PROBES = 16
-_PAIRS = 2**22  # distances held at a time
-
-
-@lru_cache(4)
-def _probes(dim: int, device: torch.device) -> Tensor:
-    """(dim, 16) random directions, along which distances keep their size on average."""
-    generator = torch.Generator().manual_seed(0)
-    return torch.randn(dim, _PROBES, generator=generator).to(device) / _PROBES**0.5
-
-
-def same_vectors(a: Tensor, b: Tensor) -> Tensor:
-    """Which of the (n, D) rows of `a` are among those of `b`, up to the rounding of storage."""
-    if not len(a) or not len(b):
-        return a.new_zeros(len(a), dtype=torch.bool)
-    probes = _probes(a.shape[1], a.device)
-    known = b @ probes
-    nearest = [
-        torch.cdist(block, known, compute_mode="donot_use_mm_for_euclid_dist").amin(1)
-        for block in (a @ probes).split(max(1, _PAIRS // len(b)))
-    ]
-    return torch.cat(nearest) <= ROUNDING * a.norm(dim=1)
-
-
-class Place(NamedTuple):
-    """Where in a collection a marked picture is.
-
-    Attributes:
-        content: The key of its photo or video.
-        time: For a frame, the second at which it is shown.
-        start, end: For a frame, the seconds that its mark covers.
-    """
-
-    content: str
-    time: float | None = None
-    start: float | None = None
-    end: float | None = None
-
-    def covers(self, time: float | None) -> bool:
-        """Whether its mark holds for the picture at this time in the same file."""
-        if time is None or self.start is None or self.end is None:
-            return time == self.time
-        return time == self.time or self.start <= time < self.end
-
-
-class Evidence(NamedTuple):
-    """Examples or marks: (n, D) vectors, and the place of each that is an item of an index."""
-
-    vectors: Tensor
-    places: Sequence[Place | None]
-
-    @classmethod
-    def of(cls, given: "Evidence | Tensor") -> "Evidence":
-        """Evidence as it is, or from vectors that have no places."""
-        return cls(given, [None] * len(given)) if isinstance(given, Tensor) else given
-
-    def keep(self, flags: Tensor) -> "Evidence":
-        """The part that (n,) flags choose."""
-        if flags.all():
-            return self
-        return Evidence(self.vectors[flags], list(compress(self.places, flags.tolist())))
-
-    def join(self, more: "Evidence") -> "Evidence":
-        """This, and then `more`."""
-        if not len(self.vectors):
-            return more
-        return Evidence(torch.cat([self.vectors, more.vectors]), [*self.places, *more.places])
-
-    def clashes_with(self, opposite: "Evidence") -> Tensor:
-        """(n,) flags: which are the same picture as one of `opposite`, or share a run with it."""
-        by_content = defaultdict(list)
-        for other in filter(None, opposite.places):
-            by_content[other.content].append(other)
-        overlaps = [
-            _overlaps(place, by_content[place.content]) if place else False for place in self.places
-        ]
-        flags = torch.tensor(overlaps, dtype=torch.bool, device=self.vectors.device)
-        return flags | same_vectors(self.vectors, opposite.vectors)
-
-
-def _overlaps(place: Place, opposites: Iterable[Place]) -> bool:
-    return any(place.covers(other.time) or other.covers(place.time) for other in opposites)
+# The optional parts that a file nests, by the name of their field.
+_PARTS: dict[str, type[TaughtRegions | RegionWeights]] = {
+    "regions": TaughtRegions,
+    "region_weights": RegionWeights,
+}
 
 
 @dataclass(frozen=True)
 class Concept:
-    """What `Index.learn` returns. An item's score is <weights, vector> + bias.
+    """What `Index.learn` returns. A whole picture scores <weights, vector> + bias.
+
+    In an index with regions that is two fifths of its score, and its best region gives the rest.
 
     Examples and marks are kept as vectors, so a concept can be searched for and refined on any
     index with the same encoder. A search leaves out the pictures that it holds as wrong.
@@ -115,6 +38,8 @@ class Concept:
         bias: Added to every score.
         pool: The folder of the index of negatives that it was learned against, if there was one.
         positive_places, negative_places: For each of those, its `Place` if it has one.
+        regions: The objects that were marked, and a region for each picture that was.
+        region_weights: What scores regions, once it has been learned on an index that has them.
     """
 
     encoder: str
@@ -128,6 +53,8 @@ class Concept:
     pool: str | None = None
     positive_places: Sequence[Place | None] = ()
     negative_places: Sequence[Place | None] = ()
+    regions: TaughtRegions | None = None
+    region_weights: RegionWeights | None = None
 
     @classmethod
     def blank(cls, encoder: str, text: str | None, prior: Tensor) -> "Concept":
@@ -142,14 +69,51 @@ class Concept:
         none = prior[:0]
         return cls(encoder, text, prior, none, none, none[:, 0].bool(), none.sum(0))
 
+    @property
+    def _wrong_objects(self) -> int:
+        taught = self.regions
+        return sum(map(bool, taught.keep(taught.boxed & ~taught.right).places)) if taught else 0
+
+    @property
+    def count(self) -> int:
+        """The number of its examples and marks."""
+        return len(self.positives) + len(self.negatives) + self._wrong_objects
+
     def __repr__(self) -> str:
-        marks = f"{len(self.positives)} right, {len(self.negatives)} wrong"
+        marks = f"{len(self.positives)} right, {len(self.negatives) + self._wrong_objects} wrong"
         return f"Concept({self.text!r}, {marks}, {self.encoder})"
 
-    def without_positives(self) -> "Concept":
-        """Return a concept with the same words and negatives, and no positives."""
+    def to(self, device: torch.device) -> "Concept":
+        """Move the vectors of its words, examples and marks, and its weights.
+
+        Args:
+            device: Where to.
+
+        Returns:
+            A copy.
+        """
+        moved: dict[str, Any] = {
+            name: value.to(device)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor | TaughtRegions)
+        }
+        return replace(self, **moved)
+
+    def with_positives(self, flags: Tensor) -> "Concept":
+        """Keep only some of its positives, without learning again.
+
+        Args:
+            flags: (n,) bool, which ones.
+
+        Returns:
+            A concept with the same words and negatives.
+        """
+        kept = _earlier(self.positives, self.positive_places).keep(flags)
         return replace(
-            self, positives=self.positives[:0], by_mark=self.by_mark[:0], positive_places=()
+            self,
+            positives=kept.vectors,
+            positive_places=tuple(kept.places),
+            by_mark=self.by_mark[flags],
         )
 
     def marked(
@@ -191,8 +155,12 @@ class Concept:
             path: Where to. If a file is there, it is replaced only if it is another concept.
         """
         tensors = {k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
-        settings = {k: v for k, v in vars(self).items() if k not in tensors}
-        Bundle(settings, tensors).save(path, "concept")
+        settings = {k: v for k, v in vars(self).items() if k not in tensors and k not in _PARTS}
+        bundle = Bundle(settings, tensors)
+        for name in _PARTS:
+            if part := getattr(self, name):
+                bundle.put(name, part.bundle())
+        bundle.save(path, "concept")
 
     @classmethod
     def load(cls, path: PathLike) -> "Concept":
@@ -205,7 +173,10 @@ class Concept:
             The concept, with its tensors on the CPU.
         """
         with Bundle.opened(path, "concept") as bundle:
-            fields: dict[str, Any] = bundle.settings | bundle.tensors
+            own_tensors = {name: value for name, value in bundle.tensors.items() if "." not in name}
+            fields: dict[str, Any] = bundle.settings | own_tensors
+            for name in _PARTS.keys() & fields.keys():
+                fields[name] = _PARTS[name].from_bundle(bundle.part(name))
             for name in ("positive_places", "negative_places"):  # format version 1 has none
                 fields[name] = tuple(place and Place(*place) for place in fields.get(name, ()))
             return cls(**fields)

@@ -38,6 +38,12 @@ def _as_text(value: Any) -> Any:
     )
 
 
+def _cells(row: dict[str, Any]) -> dict[str, Any]:
+    """A record as CSV has it, with a column for each side of its box."""
+    cells = {name: _as_text(value) for name, value in row.items() if name != "box"}
+    return cells | dict(zip(("x0", "y0", "x1", "y1"), row.get("box", ()), strict=False))
+
+
 def write_table(rows: list[dict[str, Any]], target: PathLike) -> None:
     """CSV or JSON, by the suffix. A path that is not UTF-8 keeps its bytes."""
     with replacing(target) as temporary:
@@ -45,9 +51,11 @@ def write_table(rows: list[dict[str, Any]], target: PathLike) -> None:
             temporary.write_text(json.dumps(rows, indent=1))
             return
         with temporary.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-            writer = csv.writer(file)
-            writer.writerow(rows[0] if rows else ("path", "score", "time"))
-            writer.writerows(map(_as_text, row.values()) for row in rows)
+            cells = [_cells(row) for row in rows]
+            columns = dict.fromkeys(name for row in cells for name in row)
+            writer = csv.DictWriter(file, columns or ("path", "score", "time"))
+            writer.writeheader()
+            writer.writerows(cells)
 
 
 def copy_files(hits: Sequence[Any], target: PathLike) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from brgpu.errors import BrgpuError
 from brgpu.indexing import Rows, is_single_row, select_rows
 from brgpu.pictures.save import save_picture
-from brgpu.pictures.sheet import contact_sheet
+from brgpu.pictures.sheet import Highlight, contact_sheet
 from brgpu.retrieval import export
 from brgpu.retrieval.store.checks import locate
 from brgpu.retrieval.store.records import Record
@@ -48,6 +48,9 @@ class Hit:
             file's tags, rating or dates leaves it as it is.
         origin: Where its index recorded its file, by which it follows a rename.
         is_run: Whether `span` is a run of matching frames, which a mark on it then covers.
+        box: From a search of an index with regions, where the thing is: x0, y0, x1, y1 in pixels
+            of the upright original. For a picture it is that of its best object.
+        region: If the hit is one object, and not its whole picture, its number in that picture.
     """
 
     id: int
@@ -59,6 +62,8 @@ class Hit:
     key: str = field(default="", repr=False)
     origin: Origin | None = field(default=None, repr=False, compare=False)
     is_run: bool = field(default=False, repr=False, compare=False)
+    box: tuple[float, float, float, float] | None = None
+    region: int | None = None
 
     def __fspath__(self) -> str:
         if self.path is None:
@@ -69,6 +74,11 @@ class Hit:
     def content(self) -> str:
         """The part of `key` that all frames of a video share."""
         return self.origin.record.key.hex() if self.origin and self.origin.record.key else self.key
+
+    @property
+    def order(self) -> tuple[float, int, int]:
+        """What hits are sorted by: a higher score first, then a lower id, then a lower region."""
+        return -self.score, self.id, self.region or 0
 
     @property
     def caption(self) -> str:
@@ -117,7 +127,7 @@ class Hits(list[Hit]):
 
         Returns:
             For each hit its `path`, `score`, `time` and `id`, the `start` and `end` of its span,
-            and any `inliers`. Times are in seconds, and None for a photo.
+            and any `inliers`, `box` and `region`. Times are in seconds, and None for a photo.
         """
         return [_record(hit) for hit in self]
 
@@ -125,10 +135,12 @@ class Hits(list[Hit]):
         """Draw a contact sheet.
 
         Returns:
-            A PIL image with a captioned thumbnail of each hit, row by row.
+            A PIL image with a captioned thumbnail of each hit, row by row, and any box. That of an
+            object shows only its surroundings.
         """
         images = [hit if hit.path else None for hit in self]
-        return contact_sheet(images, [hit.caption for hit in self])
+        boxes = [hit.box and Highlight(hit.box, close_up=hit.region is not None) for hit in self]
+        return contact_sheet(images, [hit.caption for hit in self], boxes)
 
     def export(self, target: PathLike, *, force: bool = False) -> None:
         """Write the hits to the disk.
@@ -152,9 +164,10 @@ class Hits(list[Hit]):
 
 def _record(hit: Hit) -> dict[str, Any]:
     start, end = hit.span or (None, None)
-    record = {"path": hit.path, "score": hit.score, "time": hit.time, "id": hit.id}
+    record: dict[str, Any] = {"path": hit.path, "score": hit.score, "time": hit.time, "id": hit.id}
     record |= {"start": start, "end": end}
-    return record if hit.inliers is None else record | {"inliers": hit.inliers}
+    optional = {"inliers": hit.inliers, "box": hit.box and list(hit.box), "region": hit.region}
+    return record | {name: value for name, value in optional.items() if value is not None}
 
 
 def _at_current_path(hit: Hit) -> Hit:

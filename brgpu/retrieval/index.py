@@ -1,8 +1,9 @@
 """The index that users hold."""
 
+import logging
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
@@ -11,13 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from brgpu.detection.objects.regions import TRAITS, Detail
 from brgpu.devices import Device, choose_device
 from brgpu.distributed import WorkerGroup, worker_group
 from brgpu.encoding.encoder import Encoder
 from brgpu.encoding.identity import same_encoder
-from brgpu.encoding.registry import EncoderLike, choose_for_index, load_encoder
-from brgpu.errors import BrgpuError
-from brgpu.images.load import as_list, is_path
+from brgpu.encoding.registry import (
+    EncoderLike,
+    choose_for_index,
+    is_fitted_on_photos,
+    load_encoder,
+    make_encoder,
+)
+from brgpu.errors import BrgpuError, ImageError
+from brgpu.images.load import ImagesLike, as_list, expand, is_path
 from brgpu.retrieval.arguments import (
     ExamplesLike,
     ItemsLike,
@@ -34,26 +42,36 @@ from brgpu.retrieval.arguments import (
     check_text,
     is_weights,
 )
-from brgpu.retrieval.concept import Concept, Evidence
+from brgpu.retrieval.concept import Concept
+from brgpu.retrieval.encoded import check_detail, choose_detail
+from brgpu.retrieval.evidence import Evidence
 from brgpu.retrieval.hits import Hit, Hits
-from brgpu.retrieval.ingest import building
+from brgpu.retrieval.ingest import building, upgrade
 from brgpu.retrieval.ingest.files import Report
 from brgpu.retrieval.learn import learning
-from brgpu.retrieval.learn.examples import Examples, gather_evidence
+from brgpu.retrieval.learn.examples import Examples, Marks, gather_evidence
+from brgpu.retrieval.learn.fitting import fit_pictures, fit_regions
+from brgpu.retrieval.learn.objects import Bag, retract
+from brgpu.retrieval.learn.relearn import find_sources
 from brgpu.retrieval.learn.senses import FEW_EXAMPLES, Sense, split_into_senses
 from brgpu.retrieval.matrices import as_matrix
 from brgpu.retrieval.search.instance import rerank_by_geometry
-from brgpu.retrieval.search.ranking import Scorer, rank
+from brgpu.retrieval.search.objects import all_objects, region_vectors
+from brgpu.retrieval.search.ranking import rank
+from brgpu.retrieval.search.scorer import concept_scorer, weights_scorer
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store import catalogue
 from brgpu.retrieval.store import folder as store
 from brgpu.storage.atomic import PathLike
+from brgpu.storage.bundle import kind_of
 
 if TYPE_CHECKING:
     from brgpu.retrieval.learn.web.sources import WebSource
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+log = logging.getLogger("brgpu")
 
 
 def _retrying(method: Callable[Concatenate["Index", P], T]) -> Callable[Concatenate["Index", P], T]:
@@ -76,7 +94,8 @@ class Index:
     """A searchable collection, kept in a folder. Make one with `build`, `from_vectors` or `open`.
 
     An *item* is a photo, a sampled video frame or a bare vector. Each has an id and a vector of D
-    numbers. Every call sees the last commit, from whichever process made it.
+    numbers and, unless the `detail` is low, *regions*: boxes round likely objects, each with a
+    vector too. Every call sees the last commit, from whichever process made it.
 
     Attributes:
         path: Its folder, as an absolute path.
@@ -101,6 +120,7 @@ class Index:
         store.require(self.path)
         self._lock = threading.Lock()
         self._latest: Snapshot | None = None
+        self._meta: dict[str, Any] = {}
         self._meta = self.snapshot().store.meta
 
     # Making and changing an index
@@ -136,6 +156,7 @@ class Index:
         out: PathLike,
         *,
         encoder: EncoderLike | None = None,
+        detail: Detail | None = None,
         prune: bool = False,
         distributed: bool = False,
         device: Device = None,
@@ -145,9 +166,12 @@ class Index:
         Args:
             folders: One or more folders or files.
             out: The index's folder. If it exists, only pixels that it has not seen are encoded.
-            encoder: siglip (the default), dinov2, bow, bow300, fisher or picodes; a model's id or
-                folder; an `Encoder`, such as a `TorchEncoder` or another index's; or a file that
-                one of brgpu's was saved to.
+            encoder: siglip2 (the default), siglip, dinov2, bow, bow300, fisher or picodes; a
+                model's id or folder; an `Encoder`, such as a `TorchEncoder` or another index's; or
+                a file that one of brgpu's was saved to. An existing index keeps its own.
+            detail: "low" keeps one vector of a picture. "normal", the default with siglip2, adds
+                32 regions. "high" finds 64 in tiles, and takes seven times as long. An existing
+                index keeps its own.
             prune: Delete the items of the files that are gone from `folders`, which may name one
                 that has vanished. No other item's id changes.
             distributed: Every process that `torchrun` started makes this call, and helps.
@@ -157,6 +181,7 @@ class Index:
             The index, whose `report` says what was added, hidden and skipped.
         """
         path = absolute_path("out", out)
+        check_detail(detail)
         with worker_group(distributed, device) as workers:
             if not workers.is_leader:
                 used = building.help_leader(path, workers, encoder)
@@ -164,9 +189,10 @@ class Index:
             roots = building.find_roots(folders, path, prune=prune)
             if store.exists(path):
                 index = cls.open(path, encoder=encoder, device=workers.device)
+                building.require_detail(path, index.detail, detail)
                 building.remember_model_folder(path, index.encoder)
             else:
-                made = building.create_for_files(path, encoder, roots, workers.device)
+                made = building.create_for_files(path, encoder, detail, roots, workers.device)
                 index = cls(path, workers.device)
                 index.encoder = made
             index.report = building.add_files(path, index.encoder, roots, workers, prune=prune)
@@ -224,6 +250,47 @@ class Index:
             self.report = building.add_matrix(self.path, as_matrix(given), names, self.device)
         return self.report
 
+    def upgrade(
+        self, out: PathLike, *, encoder: EncoderLike | None = None, detail: Detail | None = None
+    ) -> "Index":
+        """Make a copy with another encoder or detail, and leave this index as it is.
+
+        Every picture keeps its id and key, and the page its marks and boxes. Hidden items are left
+        out, as by a prune. A run that is stopped goes on when it is started again.
+
+        Args:
+            out: A folder that does not exist, or is empty.
+            encoder, detail: As for `build`, and with its defaults.
+
+        Returns:
+            The copy. Its `relearn` takes saved concepts over.
+        """
+        path = absolute_path("out", out)
+        check_detail(detail)
+        upgrade.check_upgrade(self.path, path)
+        stills = self.sample(2000) if is_fitted_on_photos(encoder) else []
+        made = make_encoder(encoder or building.DEFAULT_ENCODER, stills, self.device)
+        with upgrade.upgrading(self.path, path, made, choose_detail(made, detail)) as (
+            staged,
+            report,
+        ):
+            Index.open(staged, encoder=made, device=self.device)._relearn_page(self)
+        index = Index.open(path, encoder=made, device=self.device)
+        index.report = report
+        return index
+
+    def _relearn_page(self, old: "Index") -> None:
+        """Replace the concepts among the page's files. Their examples are beside them."""
+        files = sorted((self.path / upgrade.PAGE).glob("*/*-*"))
+        for path in (path for path in files if kind_of(path) == "concept"):
+            project, _, _ = path.name.partition("-")
+            examples = [file for file in files if re.fullmatch(rf"{project}-\d+", file.name)]
+            try:
+                self.relearn(Concept.load(path), old, examples).save(path)
+            except BrgpuError as error:
+                log.warning("A meaning that was chosen on the page is dropped. %s", error)
+                path.unlink()
+
     def compress(self) -> None:
         """Train the cascade's codes now, even if the collection is too small to gain from them."""
         building.compress(self.path, self.device)
@@ -234,7 +301,7 @@ class Index:
         """Return the last commit, as brgpu's own modules use it."""
         with self._lock, catalogue.transaction(self.path) as source:
             meta = source.meta()
-            if self._latest and self._latest.store.meta["id"] != meta.get("id"):
+            if self._meta and self._meta["id"] != meta.get("id"):
                 raise BrgpuError(f"The index {self.path} was replaced by another; open it again.")
             if self._latest is None or self._latest.store.meta != meta:
                 self._latest = Snapshot(self.path, source, self._devices)
@@ -248,7 +315,7 @@ class Index:
         if not (path := self.path / store.ENCODER).exists():
             raise BrgpuError(f"The index {self.path} is damaged: {store.ENCODER} is missing.")
         encoder = load_encoder(path, self.device)
-        self._check(encoder.identity, store.ENCODER)
+        self.require_encoder(encoder.identity, store.ENCODER)
         return encoder
 
     @property
@@ -257,15 +324,27 @@ class Index:
         return str(self._meta["encoder"])
 
     @property
+    def detail(self) -> str:
+        """How much it keeps of a picture: "low", "normal" or "high", as for `build`."""
+        return str(self._meta.get("detail", "low"))
+
+    @property
     def reads_text(self) -> bool:
         """Whether it can be searched by words alone."""
         return bool(self.encoder and self.encoder.reads_text)
 
-    def _check(self, identity: str, what: str) -> None:
+    def require_encoder(self, identity: str, what: str) -> None:
+        """Refuse something that was made with another encoder than this index's.
+
+        Args:
+            identity: That of its encoder, such as a concept's `encoder`.
+            what: How the error names it.
+        """
         if not same_encoder(identity, self.encoder_identity):
             raise BrgpuError(
                 f"{what} is for {identity}, but the index {self.path} holds "
-                f"{self.encoder_identity}."
+                f"{self.encoder_identity}, of another model. `brgpu upgrade` converts indexes "
+                "and their concepts."
             )
 
     def __getstate__(self) -> dict[str, object]:
@@ -288,11 +367,12 @@ class Index:
         """Read every byte, raise if any is damaged, and say what the index holds.
 
         Returns:
-            The numbers of `items` and `hidden` items, the `encoder`, its `dimensions`, whether the
-            `cascade` is in use, the size in `bytes`, and each `skipped` file's path and reason.
+            The numbers of `items` and `hidden` items, the `encoder`, its `model` and
+            `dimensions`, the `detail`, whether the `cascade` is in use, the size in `bytes`, and
+            each `skipped` file's path and reason.
         """
-        _ = self.encoder  # loading it checks it
-        return self.snapshot().describe()
+        encoder = self.encoder  # loading it checks it
+        return ({"model": encoder.name} if encoder else {}) | self.snapshot().describe()
 
     def items(self) -> Iterator[Hit]:
         """Yield every item in the order of the ids, as a hit with a score of 0."""
@@ -341,6 +421,23 @@ class Index:
         return self.snapshot().items.edited(as_keys(keys))
 
     @_retrying
+    def objects(self, items: ItemsLike) -> Hits:
+        """List the regions of pictures, whatever they show.
+
+        Args:
+            items: One or many hits or item ids.
+
+        Returns:
+            An object for each region, by picture and then by `region`, which puts the likeliest
+            first. Its score is the chance, from 0 to 1, that its box fits an object.
+        """
+        snapshot = self.snapshot()
+        snapshot.require_regions()
+        rows = snapshot.filters.rows(None, None, None, as_list(items))
+        assert rows is not None
+        return Hits(all_objects(snapshot.items.hits(rows, dead=True), snapshot))
+
+    @_retrying
     def vectors(self, examples: ExamplesLike) -> Tensor:
         """Look up or encode vectors.
 
@@ -369,17 +466,19 @@ class Index:
         Args:
             text: Words that name it. They need an encoder that reads words, or `web`.
             positives, negatives: Examples of it, and of what it is not: paths, folders, images,
-                `Crop`s, hits, item ids or (D,) vectors; one or many, and 20,000 at most.
+                `Crop`s, hits, item ids or (D,) vectors; one or many, and 20,000 at most. A crop, or
+                a hit on an object, shows which box is meant.
             web: Fetch examples of `text` from commons (True), openverse, searxng:ADDRESS or brave.
             pool: An index of things that are not wanted, to learn against. By default it is a
                 random sample of this one, which is treated as unlabelled.
             solver: "dual", which is exact, or the paper's "sgd", which makes no use of words.
+                It and `pool` apply to whole pictures, and not to regions.
 
         Returns:
             A concept to `search` for, `refine` or save.
         """
         check_text(text)
-        right, wrong = self._evidence(positives, negatives, None)
+        right, wrong, bags = self._evidence(positives, negatives, None)
         prior = right.vectors[:0]
         if (text or web) and self.encoder is None:
             raise BrgpuError(
@@ -395,7 +494,7 @@ class Index:
                 raise BrgpuError("A web search needs words to search for.")
             right = right.join(Evidence.of(web_vectors(web_source(web), text, self.encoder)))
         blank = Concept.blank(self.encoder_identity, text, prior)
-        return self._fit(blank.marked(right, wrong), pool, solver)
+        return self._fit(blank.marked(right, wrong), pool, solver, bags)
 
     def refine(
         self,
@@ -407,7 +506,8 @@ class Index:
     ) -> Concept:
         """Relevance feedback: learn again, with these marks too.
 
-        The last mark on a picture wins, and a mark on a video hit covers its whole span.
+        The last mark on a picture wins, and a mark on a video hit covers its whole span. A right
+        picture holds the thing somewhere, and a wrong one nowhere. An object's mark is on its box.
 
         Args:
             concept: From any index with the same encoder. It is left as it is.
@@ -419,14 +519,45 @@ class Index:
         """
         if not isinstance(concept, Concept):
             raise BrgpuError(f"Only a concept can be refined, not a {type(concept).__name__}.")
-        self._check(concept.encoder, "The concept")
+        self.require_encoder(concept.encoder, "The concept")
         marks = self._evidence(right, wrong, concept)
-        return self._fit(concept.marked(*marks, on_hits=True), pool)
+        concept = concept.marked(marks.right, marks.wrong, on_hits=True)
+        return self._fit(concept, pool, bags=marks.bags)
+
+    def relearn(self, concept: Concept, old: "Index", images: ImagesLike | None = None) -> Concept:
+        """Learn a concept of another encoder again, from its words and the same pictures.
+
+        Args:
+            concept: It is left as it is. A notice says how many of its pictures were not found.
+            old: An index with the concept's encoder, such as the one that this was upgraded from.
+            images: Examples that it was given, and that are not in this index.
+
+        Returns:
+            A concept for this index, learned against no outside pool.
+        """
+        old.require_encoder(concept.encoder, "The concept")
+        images = [
+            image.source for image in expand(images) if not isinstance(image.source, ImageError)
+        ]
+        sources = find_sources(
+            concept.to(torch.device("cpu")),
+            old.snapshot(),
+            self.snapshot(),
+            images,
+            old.vectors(images),
+        )
+        if sources.lost:
+            log.warning("%r has %d examples that are not in the index.", concept, sources.lost)
+        text = concept.text if self.reads_text else None
+        if not (text or sources.examples):
+            return self.learn(None, sources.right, sources.wrong)
+        start = self.learn(text, sources.examples)
+        return self.refine(start, sources.right, sources.wrong)
 
     @_retrying
     def _evidence(
         self, right: ExamplesLike | None, wrong: ExamplesLike | None, concept: Concept | None
-    ) -> tuple[Evidence, Evidence]:
+    ) -> Marks:
         return gather_evidence(right, wrong, concept, self.snapshot(), self.encoder)
 
     def _open_pool(self, pool: "Index | PathLike | None", concept: Concept) -> "Index":
@@ -439,28 +570,28 @@ class Index:
             pool = concept.pool or self
         if not (isinstance(pool, Index) and pool.device == self.device):
             pool = Index(pool.path if isinstance(pool, Index) else pool, self.device)
-        self._check(pool.encoder_identity, f"The pool {pool.path}")
+        self.require_encoder(pool.encoder_identity, f"The pool {pool.path}")
         return pool
 
     @_retrying
     def _fit(
-        self, concept: Concept, pool: "Index | PathLike | None", solver: Solver = "dual"
+        self,
+        concept: Concept,
+        pool: "Index | PathLike | None",
+        solver: Solver = "dual",
+        bags: Sequence[Bag] = (),
     ) -> Concept:
         """Give a concept the weights that its evidence calls for."""
-        pool = self._open_pool(pool, concept)
-        is_unlabelled = pool._meta["id"] == self._meta["id"]
-        snapshot = pool.snapshot()
-        sample = snapshot.pool(learning.pool_size(self._meta["dim"], is_unlabelled))
-        if is_unlabelled:
-            return learning.fit(replace(concept, pool=None), sample, snapshot.probe, solver)
-        searched = self.snapshot().probe if len(self) else None
-        concept = replace(concept, pool=str(pool.path))
-        return learning.fit(concept, sample, None, solver, searched=searched)
+        negatives = self._open_pool(pool, concept).snapshot()
+        snapshot = self.snapshot()
+        concept = retract(concept, bags, snapshot)
+        concept = fit_pictures(concept, snapshot, negatives, self.encoder, solver)
+        return fit_regions(concept, snapshot, self.encoder, bags)
 
     def _concept(self, query: Any) -> Concept:
         """A concept as it is, or one learned from words or from pictures."""
         if isinstance(query, Concept):
-            self._check(query.encoder, "The concept")
+            self.require_encoder(query.encoder, "The concept")
             return query
         if query is None or is_weights(query):
             raise BrgpuError("A query here is a concept, words, or one or more pictures.")
@@ -473,6 +604,7 @@ class Index:
         query: Query,
         k: int = 50,
         *,
+        objects: bool = False,
         exact: bool = False,
         folder: PathsLike | None = None,
         media: Media | None = None,
@@ -487,8 +619,9 @@ class Index:
 
         Args:
             query: A concept; a string of words; images, `Crop`s, hits or `Path`s to search by; or
-                (D,) weights, whose inner product with each vector is its score.
+                (D,) weights, whose inner product with each whole vector is its score.
             k: How many hits to give, if there are that many.
+            objects: Give a hit for each object, and not for each picture. It needs regions.
             exact: Score every item, without the cascade.
             folder: Only items under any of these folders.
             media: Only photos, or only video frames.
@@ -499,19 +632,27 @@ class Index:
             after: The last hit of the page before.
 
         Returns:
-            The hits, best first. Ties go to the lower id.
+            The hits, best first. Ties go to the lower id. With regions, each has a `box`.
         """
         k = check_count("k", k)
-        if is_weights(query):
-            scorer = Scorer.of_weights(query, self._meta["dim"], self.device)
-        else:
-            scorer = Scorer.of_concept(self._concept(query), self.device)
+        checked = query if is_weights(query) else self._concept(query)
         filters = SearchOptions(folder=folder, media=media, colour=colour, within=within)
-        return self._rank(scorer, k, filters | SearchOptions(exact=exact, fold=fold, after=after))
+        options = SearchOptions(objects=objects, exact=exact, fold=fold, after=after)
+        return self._rank(checked, k, filters | options)
 
     @_retrying
-    def _rank(self, scorer: Scorer, k: int, options: SearchOptions) -> Hits:
-        return rank(self.snapshot(), scorer, k, **options)
+    def _rank(
+        self, query: Query, k: int, options: SearchOptions, *, unmarked_only: bool = False
+    ) -> Hits:
+        """Search for a concept or for weights."""
+        snapshot = self.snapshot()
+        if isinstance(query, Concept):
+            if snapshot.regions.count and not query.region_weights:  # it comes from a lower detail
+                query = fit_regions(query, snapshot, self.encoder)
+            scorer = concept_scorer(query, snapshot, unmarked_only=unmarked_only)
+        else:
+            scorer = weights_scorer(query, snapshot)
+        return rank(snapshot, scorer, k, **options)
 
     def suggest(self, concept: Query, k: int = 10, **filters: Unpack[SearchOptions]) -> Hits:
         """Pick the unmarked items whose marks would teach a concept most.
@@ -526,12 +667,15 @@ class Index:
         """
         k = check_count("k", k)
         learned = self._concept(concept)
-        scorer = Scorer.of_concept(learned, self.device, unmarked_only=True)
-        hits = self._rank(scorer, learning.CANDIDATES * k, filters)
+        hits = self._rank(learned, learning.CANDIDATES * k, filters, unmarked_only=True)
         scores = torch.tensor([hit.score for hit in hits], device=self.device)
-        vectors = self.vectors([hit.id for hit in hits])
-        known = torch.cat([learned.positives, learned.negatives]).to(self.device)
-        return Hits(hits[i] for i in learning.informative(vectors, scores, known, k).tolist())
+        if filters.get("objects") and hits:
+            vectors = region_vectors(hits, self.snapshot())
+            known = learned.regions.features[:, :-TRAITS] if learned.regions else vectors[:0]
+        else:
+            vectors = self.vectors([hit.id for hit in hits])
+            known = torch.cat([learned.positives, learned.negatives])
+        return hits[learning.informative(vectors, scores, known.to(self.device), k)]
 
     def senses(
         self,

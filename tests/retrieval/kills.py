@@ -22,7 +22,7 @@ from brgpu.retrieval.ingest import codes, update
 from brgpu.retrieval.store import folder as store
 from brgpu.retrieval.store import shards
 
-update._COMMIT_EVERY, shards.SHARD_BYTES = 0.005, 20_000
+update.COMMIT_EVERY, shards.SHARD_BYTES = 0.005, 20_000
 codes.CASCADE_ITEMS = codes.CASCADE_BYTES = 20
 folder, encoder, work, count = *map(Path, sys.argv[1:4]), int(sys.argv[4])
 query = torch.linspace(-1, 1, 300)

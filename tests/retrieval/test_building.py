@@ -125,7 +125,7 @@ def test_an_interrupted_run_keeps_its_last_commit_and_resumes(build, tmp_path, m
         commits.append(commit(writer))
 
     with monkeypatch.context() as patch:
-        patch.setattr(update, "_COMMIT_EVERY", 0)
+        patch.setattr(update, "COMMIT_EVERY", 0)
         patch.setattr(store.Writer, "commit", failing)
         with pytest.raises(OSError, match="No space"):
             build()

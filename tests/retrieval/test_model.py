@@ -129,7 +129,7 @@ class Collection:
             return call
 
         with self.monkeypatch.context() as patch, suppress(Killed):
-            patch.setattr(update, "_COMMIT_EVERY", 0)
+            patch.setattr(update, "COMMIT_EVERY", 0)
             patch.setattr(folder.Writer, "commit", fatal(folder.Writer.commit))
             patch.setattr(shards.Column, "flush", fatal(shards.Column.flush))
             self.build(prune=self.rng.random() < 0.5)

@@ -23,7 +23,7 @@ def test_vectors_are_those_of_transformers(siglip, scenes):
     from transformers import AutoModel, AutoProcessor
 
     model, processor = (
-        kind.from_pretrained(fetch(MODELS["siglip"])) for kind in (AutoModel, AutoProcessor)
+        kind.from_pretrained(fetch(MODELS["siglip2"])) for kind in (AutoModel, AutoProcessor)
     )
     with torch.no_grad():
         theirs = model(
@@ -44,7 +44,7 @@ def test_words_find_things_offline_in_any_case(siglip, monkeypatch):
     for word in ("cat", "astronaut", "cup"):
         assert word in Path(index.search(word)[0]).name
     assert index.search("  CAT ") == index.search("cat")
-    assert "vision" not in vars(index.encoder._model)
+    assert "vision" not in vars(index.encoder.model)
 
 
 def test_a_long_text_is_cut_with_a_notice(siglip, caplog):

@@ -168,7 +168,7 @@ import os, sys
 import brgpu
 from brgpu.retrieval.ingest import reading, update
 
-update._COMMIT_EVERY, load = 0, reading.Reader._load
+update.COMMIT_EVERY, load = 0, reading.Reader._load
 if os.environ["RANK"] == "1":
     fatal = lambda task: isinstance(task, reading.Order) and "/8" in task.path[-8:]
     reading.Reader._load = lambda self, task: os._exit(1) if fatal(task) else load(self, task)
@@ -262,7 +262,7 @@ def test_a_move_that_was_interrupted_ends_the_same(build, photos, scenes, tmp_pa
     (moved / "c.jpg").unlink()
     shutil.copy(scenes.images[30], moved / "z.jpg")
     with monkeypatch.context() as patch:
-        patch.setattr(update, "_COMMIT_EVERY", 0)
+        patch.setattr(update, "COMMIT_EVERY", 0)
         add = update.Update._add
         patch.setattr(
             update.Update,

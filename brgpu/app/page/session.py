@@ -17,6 +17,7 @@ import brgpu
 from brgpu.app.page.notes import Box, Notes, Project, Span
 from brgpu.app.page.work import Keys, Work
 from brgpu.datasets.entry import Entry
+from brgpu.encoding.identity import same_encoder
 from brgpu.errors import MissingError
 from brgpu.images.load import ImageLike, image_size, load_image, longest_side
 from brgpu.retrieval.arguments import is_like_a_path
@@ -117,7 +118,10 @@ class Session:
 
     def _learn(self, query: _Query) -> brgpu.Concept:
         if query.sense is not None:
-            return brgpu.Concept.load(self.notes.file(query.project, "sense"))
+            sense = brgpu.Concept.load(self.notes.file(query.project, "sense"))
+            # Notes that are kept outside an index are not converted when it is upgraded.
+            if same_encoder(sense.encoder, self.index.encoder_identity):
+                return sense
         files = ((self.notes.file(query.project, number), crop) for number, crop in query.examples)
         images = [brgpu.Crop(path, crop) if crop else path for path, crop in files]
         words = query.text if self.index.reads_text else None
@@ -147,10 +151,11 @@ class Session:
     def concept(self, project: Project) -> brgpu.Concept:
         """Learned from its words, examples, sense and marks."""
         sense_file = self.notes.file(project.id, "sense")
+        has_sense = project.sense is not None and sense_file.exists()  # an upgrade may drop it
         query = _Query(
             project.id,
             project.text,
-            None if project.sense is None else sense_file.stat().st_mtime_ns,
+            sense_file.stat().st_mtime_ns if has_sense else None,
             tuple((e.id, e.crop) for e in project.examples if not e.struck),
             self._commit,
         )

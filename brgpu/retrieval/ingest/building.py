@@ -27,6 +27,7 @@ from brgpu.images.load import ImageLike, as_list, is_path, load_image, longest_s
 from brgpu.images.video import sample_frames
 from brgpu.images.walk import File, is_video, require_images, walk
 from brgpu.progress import progress
+from brgpu.retrieval.encoded import choose_detail
 from brgpu.retrieval.ingest.codes import update_codes
 from brgpu.retrieval.ingest.files import Report
 from brgpu.retrieval.ingest.prune import prune_hidden
@@ -38,7 +39,7 @@ from brgpu.retrieval.store import folder as store
 from brgpu.retrieval.store.records import Record
 from brgpu.storage.targets import require_writable
 
-DEFAULT_ENCODER = "siglip"
+DEFAULT_ENCODER = "siglip2"
 
 _FIT_FRAMES = 200  # stills to fit a vocabulary on, where a collection has few photos
 
@@ -87,7 +88,11 @@ def _stills(roots: list[str]) -> list[ImageLike]:
 
 
 def create_for_files(
-    path: Path, choice: EncoderLike | None, roots: list[str], device: torch.device
+    path: Path,
+    choice: EncoderLike | None,
+    detail: str | None,
+    roots: list[str],
+    device: torch.device,
 ) -> Encoder:
     """Make an empty index, and return its encoder, fitted on the files if it needs that."""
     store.require_free(path)
@@ -95,8 +100,16 @@ def create_for_files(
     choice = choice or DEFAULT_ENCODER
     stills = _stills(roots) if is_fitted_on_photos(choice) else []
     encoder = make_encoder(choice, stills, device)
-    store.create(path, encoder.dim, encoder, len(stills) or None)
+    store.create(path, encoder.dim, encoder, len(stills) or None, choose_detail(encoder, detail))
     return encoder
+
+
+def require_detail(path: Path, held: str, wanted: str | None) -> None:
+    """Refuse to add to an index at another detail than its own."""
+    if wanted not in (None, held):
+        raise BrgpuError(
+            f"The index {path} has the detail {held}; `brgpu upgrade` makes a copy with {wanted}."
+        )
 
 
 def remember_model_folder(path: Path, encoder: Encoder | None) -> None:

@@ -61,6 +61,8 @@ class Files:
         if self._waiting:
             self._writer.vectors.append(torch.stack([r.vector for r in self._waiting]))  # type: ignore[misc]
             self._writer.colours.append(torch.stack([r.colours for r in self._waiting]))  # type: ignore[misc]
+            if rows := [r.regions for r in self._waiting if r.regions is not None]:
+                self._writer.regions.column.append(torch.stack(rows))
             self._waiting = []
 
     def hide(self, records: Iterable[Record]) -> None:
@@ -87,7 +89,7 @@ class Files:
         for reading in readings:
             assert reading.vector is not None
             self._waiting.append(reading)
-            described.append(replace(reading, vector=None, colours=None))
+            described.append(replace(reading, vector=None, colours=None, regions=None))
             if len(self._waiting) * len(reading.vector) >= _BUFFER:
                 self.flush()
         pictures = [picture_of(reading, item) for item, reading in enumerate(described, first)]
@@ -129,6 +131,8 @@ class Files:
         for rows in writer.rows(original.ids).split(256):
             writer.vectors.append(writer.vectors.read(rows))
             writer.colours.append(writer.colours.read(rows))
+            if writer.regions.count:
+                writer.regions.column.append(writer.regions.column.read(rows))
 
     def describe(self, key: bytes, reading: Reading) -> None:
         """Record a photo's size and hash where an earlier format did not."""

@@ -18,6 +18,7 @@ from brgpu.images.identity import Identity, identify, load_identified
 from brgpu.images.load import Moment, Photo, pictures
 from brgpu.images.perceptual import perceptual_hash
 from brgpu.images.walk import is_video
+from brgpu.retrieval.encoded import PictureEncoder
 from brgpu.retrieval.store import catalogue
 from brgpu.retrieval.store.catalogue import Catalogue
 from brgpu.retrieval.store.checks import bytes_digest
@@ -42,6 +43,7 @@ class Reading:
         colours: Its `colour_shares`.
         moment: In a video, its time. The end of its shot is known once the video has been read.
         vector: (D,) float32 on the CPU; None if the index holds its content already.
+        regions: As in `Encoded`.
     """
 
     identity: Identity
@@ -50,6 +52,7 @@ class Reading:
     colours: Tensor | None = None
     moment: Moment | None = None
     vector: Tensor | None = None
+    regions: Tensor | None = None
 
 
 #: A file gives one or more of these. None says that there is nothing to add.
@@ -99,7 +102,8 @@ class Reader:
     """Reads files for the index in `folder`, and encodes what its last commit does not hold."""
 
     def __init__(self, encoder: Encoder, folder: Path) -> None:
-        self._encoder = encoder
+        with catalogue.transaction(folder) as source:
+            self._encoder = PictureEncoder(encoder, source.meta().get("detail", "low"))
         self._folder = folder
 
     @property
@@ -155,10 +159,12 @@ class Reader:
         new = self._new([picture for picture in batch if picture and picture.photo])
         photos = [picture.photo for picture in new if picture.photo]
         if photos:
-            vectors = torch.stack(extract_all(self._encoder, photos, self._encoder.device))
-            for picture, vector in zip(new, vectors.cpu(), strict=True):
+            encoded = extract_all(self._encoder, photos, self._encoder.device)
+            vectors = torch.stack([one.vector for one in encoded]).cpu()
+            for picture, vector, (_, regions) in zip(new, vectors, encoded, strict=True):
                 # A view would take its whole batch along to another process.
                 picture.reading.vector = vector.clone()
+                picture.reading.regions = None if regions is None else regions.clone()
         return [picture.reading if picture else None for picture in batch]
 
     def _new(self, decoded: list[_Picture]) -> list[_Picture]:

@@ -24,7 +24,7 @@ from brgpu.retrieval.store.catalogue import Content
 from brgpu.retrieval.store.folder import Writer
 from brgpu.retrieval.store.records import Record
 
-_COMMIT_EVERY = 20.0  # seconds of work that a kill can lose
+COMMIT_EVERY = 20.0  # seconds of work that a kill can lose
 
 
 class _Digested(NamedTuple):
@@ -87,7 +87,7 @@ class Update:
         by_file = groupby(results, lambda numbered: numbered[0])
         for _, numbered in progress(by_file, "Indexing", scan.count):
             self._take(queue.popleft(), _Results(result for _, result in numbered))
-            if time.monotonic() - self._last_commit > _COMMIT_EVERY:
+            if time.monotonic() - self._last_commit > COMMIT_EVERY:
                 self._commit()
         self._settle(scan)
         skips_changed = self._earlier_skips | self.report.skipped != self._committed_skips

@@ -1,8 +1,6 @@
-"""Examples of any kind, as vectors. A file is encoded once, however often it is used."""
+"""Examples of any kind, as vectors and regions."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -14,22 +12,20 @@ from torch import Tensor
 
 from brgpu.encoding.encoder import Encoder
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.features.batches import extract_stream
-from brgpu.images.load import ImageLike, as_list, expand, is_still_file
-from brgpu.progress import progress
+from brgpu.images.load import Crop, ImageLike, InputImage, as_list, expand
 from brgpu.retrieval.arguments import ExamplesLike, as_id
-from brgpu.retrieval.concept import Concept, Evidence, Place
+from brgpu.retrieval.concept import Concept
+from brgpu.retrieval.encoded import PictureEncoder
+from brgpu.retrieval.evidence import Evidence, Place
 from brgpu.retrieval.hits import Hit
+from brgpu.retrieval.learn.images import encode_images
 from brgpu.retrieval.learn.learning import check_example_count
+from brgpu.retrieval.learn.objects import Bag
 from brgpu.retrieval.matrices import as_matrix, float_blocks
-from brgpu.retrieval.search.ranking import Scorer
+from brgpu.retrieval.search.objects import same_region
 from brgpu.retrieval.search.runs import Runs
+from brgpu.retrieval.search.scorer import concept_scorer
 from brgpu.retrieval.search.snapshot import Snapshot
-from brgpu.retrieval.store.checks import bytes_digest
-from brgpu.storage.bundle import Bundle
-from brgpu.storage.cache import Cache
-
-log = logging.getLogger("brgpu")
 
 
 class _Example(NamedTuple):
@@ -39,12 +35,35 @@ class _Example(NamedTuple):
         value: An item's id, an (n, D) matrix, or what `expand` gave.
         hit: The hit that it was given as, if any.
         in_folder: Whether it was found in a folder, and so may be skipped.
+        regions: An image's packed regions, once it has been encoded.
     """
 
     kind: Literal["item", "vectors", "image"]
     value: Any
     hit: Hit | None = None
     in_folder: bool = False
+    regions: Tensor | None = None
+
+    @property
+    def object_crop(self) -> Crop | None:
+        """If it is a hit on an object, that object. Its vector is still the whole picture's."""
+        hit = self.hit
+        return Crop(hit, hit.box) if hit and hit.box and hit.region is not None else None
+
+    @property
+    def picture(self) -> int | str | None:
+        """The id of its item or, for a hit from another index, its key."""
+        if self.kind == "item":
+            return int(self.value)
+        return self.hit.key if self.hit else None
+
+
+class Marks(NamedTuple):
+    """New evidence for a concept: its pictures, and the regions of those that have any."""
+
+    right: Evidence
+    wrong: Evidence
+    bags: list[Bag]
 
 
 class Examples:
@@ -87,8 +106,9 @@ class Examples:
             )
         return _Example("vectors", as_matrix(values[None] if values.ndim == 1 else values))
 
-    @staticmethod
-    def _from_hit(hit: Hit, item: int | None) -> _Example:
+    def _from_hit(self, hit: Hit, item: int | None) -> _Example:
+        if hit.box and hit.region is not None and not self._snapshot.regions.count:
+            return _Example("image", Crop(hit, hit.box))
         if item is not None:
             return _Example("item", item, hit)
         if hit.key and not hit.origin:
@@ -102,7 +122,10 @@ class Examples:
             if kind == "item":
                 yield examples, self._snapshot.vectors([example.value for example in examples])
             elif kind == "image":
-                yield _image_vectors(examples, self._snapshot, encoder)
+                images = [InputImage(example.value, example.in_folder) for example in examples]
+                encoded = encode_images(images, self._snapshot, encoder)
+                usable = [examples[i]._replace(regions=one.regions) for i, one in encoded.items()]
+                yield usable, torch.stack([one.vector for one in encoded.values()])
             else:
                 blocks = [block for e in examples for block in float_blocks(e.value)]
                 yield examples, self._joined(blocks)
@@ -116,34 +139,60 @@ class Examples:
         return self._joined([vectors for _, vectors in self._read(encoder)])
 
     def images(self) -> list[ImageLike]:
-        """The examples as images. An item becomes its hit."""
+        """The examples as images. An item becomes its hit, and an object its crop."""
         items = self._snapshot.items
         images: list[ImageLike] = []
         for example in self._examples:
             if example.kind == "vectors":
                 raise BrgpuError("This needs pictures, and not their vectors.")
-            if example.kind == "item":
+            if crop := example.object_crop:
+                images.append(crop)
+            elif example.kind == "item":
                 images += items.hits(items.rows([example.value]), dead=True)
             elif not isinstance(example.value, ImageError):
                 images.append(example.value)
         return images
 
-    def evidence(self, encoder: Encoder | None, concept: Concept | None = None) -> Evidence:
-        """The vectors, with the places of those that are pictures of a collection.
+    def evidence(
+        self, encoder: Encoder | None, concept: Concept | None, *, right: bool
+    ) -> tuple[Evidence, list[Bag]]:
+        """The pictures' vectors with their places in a collection, and their regions.
 
         A video hit covers its run. A frame that came from no search covers its run under `concept`.
+        A right object makes its picture right, but a wrong one says nothing of its picture.
         """
         parts = []
-        places: list[Place | None] = []
+        bags = []
         for examples, vectors in self._read(encoder):
-            parts.append(vectors)
             if examples[0].kind == "vectors" or not self._snapshot.store.meta["has_encoder"]:
-                places += [None] * len(vectors)
-            elif examples[0].kind == "image":
-                places += [_place(example.hit) for example in examples]
+                parts.append(Evidence.of(vectors))
+                continue
+            if examples[0].kind == "image":
+                places = [_place(example.hit) for example in examples]
             else:
-                places += self._places_of_items(examples, concept)
-        return Evidence(self._joined(parts), places)
+                places = self._places_of_items(examples, concept)
+            if self._snapshot.regions.count:
+                for example, vector, place in zip(examples, vectors, places, strict=True):
+                    boxed = bool(example.object_crop) or isinstance(example.value, Crop)
+                    row = self._regions(example, encoder)
+                    bags.append(Bag(row, vector, place, right, boxed, concept is not None))
+            flags = torch.tensor(_speak_of_pictures(examples, right), device=vectors.device)
+            parts.append(Evidence(vectors, places).keep(flags))
+        places = [place for part in parts for place in part.places]
+        return Evidence(self._joined([part.vectors for part in parts]), places), bags
+
+    def _regions(self, example: _Example, encoder: Encoder | None) -> Tensor:
+        """Its packed regions. An object's are all the same, and are stored or else described."""
+        snapshot = self._snapshot
+        if crop := example.object_crop:
+            assert example.hit and encoder
+            is_here = example.kind == "item"
+            if is_here and (row := same_region(example.hit, example.value, snapshot)) is not None:
+                return row
+            return PictureEncoder(encoder, snapshot.store.detail).crop_regions(crop)
+        if example.regions is not None:
+            return example.regions
+        return snapshot.regions.packed(snapshot.items.rows([example.value]))[0]
 
     def _places_of_items(
         self, examples: list[_Example], concept: Concept | None
@@ -151,8 +200,8 @@ class Examples:
         items = self._snapshot.items
         hits = items.hits(items.rows([example.value for example in examples]), dead=True)
         if concept:
-            scorer = Scorer.of_concept(concept, self._snapshot.device, unmarked_only=True)
-            runs = Runs(self._snapshot, scorer.weights)
+            scorer = concept_scorer(concept, self._snapshot, unmarked_only=True)
+            runs = Runs(self._snapshot, scorer)
         places = []
         for example, hit in zip(examples, hits, strict=True):
             if example.hit and example.hit.is_run:
@@ -171,13 +220,28 @@ def gather_evidence(
     concept: Concept | None,
     snapshot: Snapshot,
     encoder: Encoder | None,
-) -> tuple[Evidence, Evidence]:
+) -> Marks:
     """Right and wrong examples for a `concept`, or a new one. Too many are refused at once."""
     positives = Examples(right, snapshot)
     negatives = Examples(wrong, snapshot)
-    held = len(concept.positives) + len(concept.negatives) if concept else 0
+    held = concept.count if concept else 0
     check_example_count(held + len(positives) + len(negatives), snapshot.store.vectors.dim)
-    return positives.evidence(encoder, concept), negatives.evidence(encoder, concept)
+    right_pictures, right_bags = positives.evidence(encoder, concept, right=True)
+    wrong_pictures, wrong_bags = negatives.evidence(encoder, concept, right=False)
+    return Marks(right_pictures, wrong_pictures, right_bags + wrong_bags)
+
+
+def _speak_of_pictures(examples: list[_Example], right: bool) -> list[bool]:
+    """Which examples mark a whole picture. Of several right objects in one, the first does."""
+    spoken_of = {example.picture for example in examples if not example.object_crop}
+    flags = []
+    for example in examples:
+        if example.object_crop:
+            flags.append(right and example.picture not in spoken_of)
+            spoken_of.add(example.picture)
+        else:
+            flags.append(True)
+    return flags
 
 
 def _is_float_array(value: object) -> TypeGuard[Tensor | np.ndarray]:
@@ -190,54 +254,3 @@ def _place(hit: Hit | None) -> Place | None:
     if hit is None or hit.origin is None:
         return None
     return Place(hit.content, hit.time, *(hit.span if hit.span and hit.is_run else ()))
-
-
-def _indexed_vector(digest: bytes, snapshot: Snapshot) -> Tensor | None:
-    """The vector of the photo with these bytes, if the index holds one."""
-    with snapshot.items.catalogue() as source:
-        record = next(source.with_digest(digest), None)
-        if record is None or record.first >= snapshot.store.next_id:
-            return None
-        is_photo = source.picture(record.first).time is None
-    return snapshot.vectors([record.first])[0] if is_photo else None
-
-
-def _file_digest(image: ImageLike | ImageError) -> bytes | None:
-    if is_still_file(image):
-        with suppress(ImageError):  # the loader reports it
-            return bytes_digest(image)
-    return None
-
-
-def _image_vectors(
-    images: list[_Example], snapshot: Snapshot, encoder: Encoder | None
-) -> tuple[list[_Example], Tensor]:
-    """The images that can be read, and their vectors: from the index, the cache or the encoder."""
-    if encoder is None:
-        raise BrgpuError("An index of bare vectors cannot encode images; give item ids or vectors.")
-    cache = Cache("examples", encoder.identity)
-    digests = [_file_digest(image.value) for image in images]
-    vectors: dict[int, Tensor] = {}
-    for i, digest in enumerate(digests):
-        if digest and (indexed := _indexed_vector(digest, snapshot)) is not None:
-            vectors[i] = indexed
-        elif digest and (entry := cache.get(digest.hex())):
-            vectors[i] = entry.tensors["vector"].to(snapshot.device)
-    new = [i for i in range(len(images)) if i not in vectors]
-    sources = (images[i].value for i in new)
-    results = extract_stream(encoder, sources, encoder.fit_size, encoder.device)
-    for i, result in zip(new, progress(results, "Encoding examples", len(new)), strict=True):
-        if isinstance(result, ImageError):
-            if not images[i].in_folder:
-                raise result
-            log.warning("Skipped %s", result)
-            continue
-        photo, vector = result
-        if not (photo.drawn and images[i].in_folder):
-            vectors[i] = vector
-        if (digest := digests[i]) and not photo.drawn:
-            cache.put(digest.hex(), Bundle({}, {"vector": vector}))
-    if not vectors:
-        raise BrgpuError("None of the example images can be read.")
-    usable = sorted(vectors)
-    return [images[i] for i in usable], torch.stack([vectors[i] for i in usable])

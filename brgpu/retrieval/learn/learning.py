@@ -18,7 +18,8 @@ from torch import Tensor
 
 from brgpu.errors import BrgpuError
 from brgpu.memory import has_room
-from brgpu.retrieval.concept import Concept, same_vectors
+from brgpu.retrieval.concept import Concept
+from brgpu.retrieval.evidence import same_vectors
 from brgpu.svm.dual import Margins
 from brgpu.svm.linear import Pool, split_sgd
 
@@ -26,13 +27,14 @@ from brgpu.svm.linear import Pool, split_sgd
 MAX_EXAMPLES = 20_000
 #: `informative` wants this many of the best hits for each item that it picks.
 CANDIDATES = 40
+#: A score rises by this much for each standard deviation, where an SVM's margin is 1.
+GAIN = 0.5
 
 # In robust standard deviations above the pool's median: the score from which an item is presumed to
 # match, and that below which it is presumed not to.
 _STANDS_OUT = 3.75
 _ORDINARY = 2.5
 _OF_BEST = 0.5  # and to stand out, an item must reach this share of what the best hits reach
-_GAIN = 0.5  # SVM margins to a standard deviation
 _COST = 1.0  # the SVM's C for an example
 _UNLABELLED_COST = 0.002  # and for an item of the collection that is presumed not to match
 _FIRM = 100  # marks; fewer cost more each, so that each of a person's few is obeyed
@@ -150,17 +152,20 @@ def _presumed_right(guess: Tensor, unmarked: _Collection) -> Tensor:
     return total / mass.clamp(min=_TINY)
 
 
-def _turn(guess: Tensor, presumed: Tensor, right: Tensor, wrong: Tensor, pool: Pool) -> Tensor:
+def _turn(
+    guess: Tensor, presumed: Tensor, right: Tensor, wrong: Tensor, trust: Tensor, pool: Pool
+) -> Tensor:
     """The change to `guess` that lowers whatever resembles the (n, D) `wrong` examples.
 
     Its direction is from their mean to that of what is wanted, so what the two share stays: dogs
     marked wrong under "a pet" lower dogs, and not pets. Its scores have up to about the spread of
-    the guess's. A wrong example counts for more, the higher the guess scored it.
+    the guess's. A wrong example counts for more, the higher the guess scored it, and
+    the more `trust` it has.
     """
     middle, spread = _robust_scale(pool.centred @ guess)
     height = (wrong @ guess - middle) / (presumed @ guess - middle).clamp(min=spread)
     height = height.clamp(0.02, 1.5)
-    surprise = height.square()
+    surprise = trust * height.square()
     evidence = surprise.sum()
     wanted = (presumed + right.sum(0)) / (1 + len(right))
     direction = _standard(pool.whiten(wanted - surprise @ wrong / evidence, 0.03), pool)
@@ -188,7 +193,14 @@ def _svm(
 
 
 def fit(
-    concept: Concept, pool: Pool, probe: Probe | None, solver: str, *, searched: Probe | None = None
+    concept: Concept,
+    pool: Pool,
+    probe: Probe | None,
+    solver: str,
+    *,
+    searched: Probe | None = None,
+    expand: bool = True,
+    trust: Tensor | None = None,
 ) -> Concept:
     """Give `concept` the weights that its evidence calls for.
 
@@ -199,6 +211,8 @@ def fit(
         solver: "dual", or the paper's "sgd".
         searched: Searches the collection where the pool is of true negatives. It is used only
             for wrong examples without a right one, which say nothing until set against its hits.
+        expand: Whether the items that stand out are added to the guess.
+        trust: (right + wrong,) how much each example counts, up to the usual 1.
     """
     right = len(concept.positives)
     wrong = len(concept.negatives)
@@ -218,13 +232,14 @@ def fit(
     # Hits that words found are no fair sample of the concept: they say only where the words err.
     examples = x[:right][~concept.by_mark] if has_words else x[:right]
     guess = _first_guess(concept.prior.to(x.device), examples, pool)
-    collection = _Collection.probed(guess, pool, probe) if probe else None
-    if collection:
+    collection = _Collection.probed(guess, pool, probe) if probe and (expand or wrong) else None
+    if collection and expand:
         share = 1 / (1 + len(examples) / 50) if has_words else 3 / right
         guess = _expanded(guess, collection, share)
 
     positive = torch.arange(len(x), device=x.device) < right
-    costs = torch.full_like(x[:, 0], _COST * max(1, _FIRM / max(1, len(x))))
+    trust = torch.ones_like(x[:, 0]) if trust is None else trust
+    costs = trust * _COST * max(1, _FIRM / max(1, len(x)))
     if searched and not collection and wrong and not right:
         collection = _Collection.probed(guess, pool, searched)
     if collection and wrong:
@@ -232,7 +247,8 @@ def fit(
         unmarked = collection.without(same_vectors(collection.best, x), known)
         presumed = _presumed_right(guess, unmarked)
         reach = (_TURN_OF_WORDS if has_words else _TURN_OF_EXAMPLES) / (1 + right / _HALF_RIGHT)
-        guess = _standard(guess + reach * _turn(guess, presumed, x[:right], x[right:], pool), pool)
+        turn = _turn(guess, presumed, x[:right], x[right:], trust[right:], pool)
+        guess = _standard(guess + reach * turn, pool)
         if not right:  # with nothing to hold up, the SVM would obey the marks by its bias alone
             x = torch.cat([x, presumed[None]])
             positive = F.pad(positive, (0, 1), value=True)
@@ -240,8 +256,8 @@ def fit(
 
     scores = pool.centred @ guess
     middle, spread = _robust_scale(scores)
-    weights = guess * _GAIN / spread
-    bias = -_GAIN * float(middle / spread + _STANDS_OUT)
+    weights = guess * GAIN / spread
+    bias = -GAIN * float(middle / spread + _STANDS_OUT)
     if len(x):
         doubt = _UNLABELLED_COST * torch.sigmoid(2 * (_ORDINARY - (scores - middle) / spread))
         weights, bias = _svm(
@@ -249,6 +265,14 @@ def fit(
         )
     weights = weights / pool.scale
     return replace(concept, weights=weights, bias=bias - float(weights @ pool.mean))
+
+
+def standardised(weights: Tensor, pool: Pool) -> tuple[Tensor, float]:
+    """Rescale weights as if there were no marks, with a bias under which what stands out is 0."""
+    direction = _standard(weights, pool)
+    middle, spread = _robust_scale(pool.centred @ direction)
+    weights = direction * GAIN / spread / pool.scale
+    return weights, -GAIN * float(middle / spread + _STANDS_OUT) - float(weights @ pool.mean)
 
 
 def informative(x: Tensor, scores: Tensor, known: Tensor, k: int) -> Tensor:

@@ -87,9 +87,8 @@ def split_into_senses(concept: Concept, vectors: Tensor, count: int | None) -> l
     if not len(vectors):
         return []
     cores = [vectors[rows[: (len(rows) + 1) // 2]] for rows in _clusters(vectors, count)]
+    bare = concept.with_positives(torch.zeros_like(concept.by_mark))
     return [
-        concept.without_positives().marked(
-            core, torch.cat([vectors[:0], *cores[:i], *cores[i + 1 :]])
-        )
+        bare.marked(core, torch.cat([vectors[:0], *cores[:i], *cores[i + 1 :]]))
         for i, core in enumerate(cores)
     ]

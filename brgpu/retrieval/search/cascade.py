@@ -28,6 +28,8 @@ _DEPTH = 2**14  # rows asked of the coarse stage at first; each further scan cos
 
 #: From a count to that many of a stage's best rows, in order, or fewer if there are no more.
 Ordered = Callable[[int], Tensor]
+#: From (n,) rows to their (n,) scores.
+Score = Callable[[Tensor], Tensor]
 
 
 def top(rows: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -48,12 +50,7 @@ def _not_among(rows: Tensor, known: Tensor) -> Tensor:
 
 
 def narrow(
-    ordered: Ordered,
-    score: Callable[[Tensor], Tensor],
-    k: int,
-    first: int,
-    everything: Callable[[], Tensor],
-    total: int,
+    ordered: Ordered, score: Score, k: int, first: int, everything: Callable[[], Tensor], total: int
 ) -> tuple[Tensor, Tensor]:
     """A shortlist of rows that very likely holds the best k by `score`, and their scores.
 
@@ -99,7 +96,7 @@ class Cascade:
         #: The rows whose codes are passed over, apart from those after `_coded`.
         self._passed_over = torch.cat([self._hidden[self._hidden < self._coded], self._misfits])
         self._lock = threading.Lock()
-        self._unmoved = [store.vectors.column, store.fine, store.coarse]
+        self._unmoved = [store.vectors.column, store.regions.column, store.fine, store.coarse]
 
     @cached_property
     def _quantisers(self) -> Quantisers:
@@ -158,12 +155,17 @@ class Cascade:
         among: Tensor | None = None,
         exact: bool = False,
         watched: int = WATCHED,
+        score: Score | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The best k visible rows, of all or `among` these, and their exact scores."""
+        """The best k visible rows, of all or `among` these, and their exact scores.
+
+        Those are their vectors' inner products with `weights`, unless there is a `score`, such as
+        that of their regions. Then `weights` only decide in which order rows are looked at.
+        """
         with self._lock:
             while self._unmoved:  # only now, so that opening an index reads nothing
                 self._unmoved.pop().spread(self._devices)
-        score = partial(self.store.vectors.score, weights)
+        score = score or partial(self.store.vectors.score, weights)
         if exact or not self._coded:
             rows = self.visible() if among is None else among
             return top(rows, score(rows), k)
@@ -176,18 +178,18 @@ class Cascade:
             total = len(among)
         scores = score(rows)
         if total:
-            shortlist, shortlist_scores = self._shortlist(weights, max(k, watched), among, total)
+            depth = max(k, watched)
+            shortlist, shortlist_scores = self._shortlist(weights, score, depth, among, total)
             rows = torch.cat([shortlist, rows])
             scores = torch.cat([shortlist_scores, scores])
         return top(rows, scores, k)
 
     def _shortlist(
-        self, weights: Tensor, k: int, among: Tensor | None, total: int
+        self, weights: Tensor, exact: Score, k: int, among: Tensor | None, total: int
     ) -> tuple[Tensor, Tensor]:
         def everything() -> Tensor:
             return self._well_coded() if among is None else among
 
-        exact = partial(self.store.vectors.score, weights)
         coarse = self._coarse(weights, among)
         first = 1 << (10 * k).bit_length()
         if self._quantisers.fine is None:

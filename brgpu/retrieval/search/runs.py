@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from brgpu.retrieval.hits import Hit
+from brgpu.retrieval.search.scorer import Scorer
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.records import Picture
 
@@ -106,9 +106,9 @@ class Shot:
 class Runs:
     """The runs of one query, found shot by shot as its hits call for them."""
 
-    def __init__(self, snapshot: Snapshot, weights: Tensor) -> None:
+    def __init__(self, snapshot: Snapshot, scorer: Scorer) -> None:
         self._snapshot = snapshot
-        self._weights = weights
+        self._scorer = scorer
         self._shots: dict[int, Shot] = {}  # by the id of each of their frames
 
     def _load(self, hits: Sequence[Hit]) -> None:
@@ -124,12 +124,12 @@ class Runs:
         if not shots:
             return
         snapshot = self._snapshot
-        weights = self._weights
+        weights = self._scorer.guide
         rows = snapshot.items.rows([frame.id for frames in shots for frame in frames])
-        scores = snapshot.store.vectors.score(weights, rows.to(weights.device)).cpu()
+        scores = self._scorer.of_pictures(rows.to(weights.device)).cpu()
         length = torch.linalg.vector_norm(snapshot.vectors([shots[0][0].id]))
         least_drop = _OF_CHANCE * float(weights.norm() * length) / len(weights) ** 0.5
-        median = snapshot.median_score(weights)
+        median = snapshot.median_score(self._scorer.of_pictures)
         for frames, shot_scores in zip(shots, scores.split([*map(len, shots)]), strict=True):
             shot = Shot(frames, shot_scores.tolist(), median, least_drop)
             self._shots |= {frame.id: shot for frame in frames}

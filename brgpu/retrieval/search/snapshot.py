@@ -12,12 +12,15 @@ from torch import Tensor
 from brgpu.errors import BrgpuError
 from brgpu.progress import progress
 from brgpu.retrieval.items import Items
-from brgpu.retrieval.search.cascade import Cascade
+from brgpu.retrieval.search.cascade import Cascade, Score
 from brgpu.retrieval.search.filters import Filters
 from brgpu.retrieval.search.quantisers import Quantisers
 from brgpu.retrieval.store.catalogue import Catalogue
 from brgpu.retrieval.store.folder import Store
+from brgpu.retrieval.store.regions import load_code
 from brgpu.svm.linear import Pool
+
+_REGION_POOL = 1024
 
 
 class Snapshot:
@@ -25,22 +28,33 @@ class Snapshot:
 
     Attributes:
         count: The number of visible items.
+        regions: Those of the store, whose `count` is 0 if it has none.
     """
 
     def __init__(self, folder: Path, source: Catalogue, devices: Sequence[torch.device]) -> None:
         self.store = Store(folder, source)
         self.device = devices[0]
+        self.regions = self.store.regions
         self.items = Items(self.store)
         self.filters = Filters(self.items)
         hidden_ids = source.hidden()
         hidden = self.store.rows(hidden_ids)
-        if len(hidden) < len(hidden_ids):
+        lacks_regions = self.regions.count and len(self.regions.column) < len(self.store)
+        if len(hidden) < len(hidden_ids) or lacks_regions:
             raise BrgpuError(
                 f"The index {folder} is damaged: its catalogue lists items that it lacks."
             )
         self.count = len(self.store) - len(hidden)
         self.cascade = Cascade(self.store, hidden, self.store.rows(source.misfits()), devices)
         self._pools: dict[int, Pool] = {}
+
+    def require_regions(self) -> None:
+        """Refuse an index that knows no objects."""
+        if not self.regions.count:
+            raise BrgpuError(
+                f"The index {self.store.folder} has no regions, so it cannot find objects; "
+                "`brgpu upgrade` makes a copy that has."
+            )
 
     def vectors(self, ids: Sequence[int]) -> Tensor:
         """(n, D) float32 vectors of items, on the leading device."""
@@ -57,9 +71,9 @@ class Snapshot:
     def _typical_rows(self) -> Tensor:
         return self.sample(128)
 
-    def median_score(self, weights: Tensor) -> float:
-        """Roughly the median of all items' inner products with (D,) weights."""
-        return float(self.store.vectors.score(weights, self._typical_rows).median())
+    def median_score(self, score: Score) -> float:
+        """Roughly the median of all items' scores."""
+        return float(score(self._typical_rows).median())
 
     def pool(self, size: int) -> Pool:
         """A random sample of about `size` visible items, to learn against."""
@@ -68,6 +82,15 @@ class Snapshot:
         if size not in self._pools:
             self._pools[size] = Pool(self.store.vectors.read(self.sample(size)))
         return self._pools[size]
+
+    @cached_property
+    def region_pool(self) -> Pool:
+        """A random sample of the visible items' regions, to learn against."""
+        if not self.count:
+            raise BrgpuError(f"The index {self.store.folder} is empty.")
+        codes = self.regions.codes(self.sample(_REGION_POOL)).flatten(0, 1)
+        drawn = random.Random(0).sample(range(len(codes)), min(len(codes), _REGION_POOL))
+        return Pool(load_code(self.device).decode(codes[drawn]).vectors)
 
     def probe(self, weights: Tensor) -> tuple[Tensor, int]:
         """The vectors of roughly the best 50 items, and the number of all items."""
@@ -95,6 +118,7 @@ class Snapshot:
             "encoder": self.store.meta["encoder"],
             **({"vocabulary from photos": n} if (n := self.store.meta.get("fitted_on")) else {}),
             "dimensions": self.store.vectors.dim,
+            "detail": self.store.detail,
             "cascade": bool(self.store.trained_on),
             "bytes": sum(path.stat().st_size for path in files),
             "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],

@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from brgpu.detection.objects.regions import REGION_COUNTS
 from brgpu.encoding.encoder import Encoder
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.features.colours import COLOURS
@@ -19,6 +20,7 @@ from brgpu.retrieval.store import catalogue
 from brgpu.retrieval.store.catalogue import Catalogue
 from brgpu.retrieval.store.ids import Ids
 from brgpu.retrieval.store.records import Picture
+from brgpu.retrieval.store.regions import StoredRegions
 from brgpu.retrieval.store.shards import Column
 from brgpu.retrieval.store.vectors import ROUNDING, Bits, Vectors
 from brgpu.storage.atomic import replacing
@@ -38,7 +40,7 @@ _SETTINGS = {
 }
 _DISPOSABLE = re.compile(
     r"\.[0-9a-f]{16}\.part|quantisers-\d+\.safetensors"
-    r"|(vectors|colours|coarse-\d+|fine-\d+)(\.\d+)?-\d+\.bin"
+    r"|(vectors|colours|regions|coarse-\d+|fine-\d+)(\.\d+)?-\d+\.bin"
 )
 
 
@@ -66,6 +68,12 @@ class Store:
         dim = self.meta["dim"]
         self.vectors = kind(self._column("vectors", kind.width(dim), source), dim)
         self.colours = self._column("colours", len(COLOURS), source)
+        self.detail: str = self.meta.get("detail", "low")
+        if self.detail not in REGION_COUNTS:
+            raise BrgpuError(f"The index {self.folder} is damaged: its detail is unknown.")
+        count = REGION_COUNTS[self.detail]
+        regions = self._column("regions", StoredRegions.width(count), source)
+        self.regions = StoredRegions(regions, count)
         self.open_codes(source)
 
     @property
@@ -75,7 +83,7 @@ class Store:
     @property
     def plain_columns(self) -> list[Column]:
         """All but the vectors."""
-        return [self.colours, self.coarse, self.fine]
+        return [self.colours, self.regions.column, self.coarse, self.fine]
 
     def _column(self, name: str, width: int, source: Catalogue) -> Column:
         name += self._suffix
@@ -85,7 +93,8 @@ class Store:
 
     def open_codes(self, source: Catalogue) -> None:
         """Take the columns of codes that `meta` names, in place of any others."""
-        self.columns = {column.name: column for column in (self.vectors.column, self.colours)}
+        uncoded = (self.vectors.column, self.colours, self.regions.column)
+        self.columns = {column.name: column for column in uncoded}
         self.trained_on = int(self.meta["codes"].get("trained_on", 0))
         self.quantisers = self.folder / f"quantisers-{self.trained_on}.safetensors"
         self.coarse, self.fine = (
@@ -238,20 +247,31 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def create(folder: Path, dim: int, encoder: Encoder | None, fitted_on: int | None = None) -> None:
-    """Make an empty index. It exists from the moment that its catalogue does."""
-    require_free(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    meta: dict[str, Any] = {
+def new_settings(dim: int, encoder: Encoder | None, detail: str = "low") -> dict[str, Any]:
+    """The `meta` of an index that has no rows yet."""
+    return {
         "id": secrets.token_hex(8),
         "dim": dim,
         "binary": bool(encoder and encoder.binary),
         "encoder": encoder.identity if encoder else f"{dim}-D vectors",
         "has_encoder": encoder is not None,
+        "detail": detail,
         "commit": 0,
         "codes": {},
-        "fitted_on": fitted_on,
     }
+
+
+def create(
+    folder: Path,
+    dim: int,
+    encoder: Encoder | None,
+    fitted_on: int | None = None,
+    detail: str = "low",
+) -> None:
+    """Make an empty index. It exists from the moment that its catalogue does."""
+    require_free(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    meta = new_settings(dim, encoder, detail) | {"fitted_on": fitted_on}
     with _locked(folder):
         require_free(folder)
         if encoder:
