@@ -22,11 +22,12 @@ JOBS = {
     **dict.fromkeys(["phow", "bow", "fisher", "siglip"], "encoders"),
     "detection": "detection",
     **dict.fromkeys(["search", "scale"], "search"),
+    **dict.fromkeys(["details", "regions"], "regions"),
     "neural": "neural",
     "cold": "commands",
     **dict.fromkeys(["video", "export", "archive"], "archive"),
 }
-LONG = ("scale", "archive")  # run only when they are named
+LONG = ("scale", "archive", "regions")  # run only when they are named
 
 
 def run(names, device):

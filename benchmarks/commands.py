@@ -18,8 +18,8 @@ app(["--help"])
 _TEXT_MODEL = f"""
 import torch
 from transformers import AutoTokenizer, SiglipTextModel
-AutoTokenizer.from_pretrained({MODELS["siglip"]!r}, local_files_only=True)
-SiglipTextModel.from_pretrained({MODELS["siglip"]!r}, local_files_only=True)
+AutoTokenizer.from_pretrained({MODELS["siglip2"]!r}, local_files_only=True)
+SiglipTextModel.from_pretrained({MODELS["siglip2"]!r}, local_files_only=True)
 """
 
 

@@ -12,6 +12,7 @@ from PIL.Image import Image
 from brgpu import __version__
 from brgpu.datasets.dataset import Dataset
 from brgpu.datasets.voc import voc_splits
+from brgpu.errors import BrgpuError
 from brgpu.experiments.vectors import content_key
 from brgpu.pictures.save import save_drawing
 from brgpu.storage.atomic import replacing
@@ -41,6 +42,8 @@ class Study:
         ignore: A JSON file that gives, for a class, patterns of the distractors that show it.
         web_examples: A folder with a subfolder of example images for each class.
         pool: A folder of images to learn against.
+        coco_files: COCO's "dev" and "test" annotations, for the experiments on objects.
+        others: Further datasets for those.
     """
 
     voc: Path
@@ -52,6 +55,8 @@ class Study:
     ignore: Path | None = None
     web_examples: Path | None = None
     pool: Path | None = None
+    coco_files: dict[str, Path | None] = field(default_factory=dict)
+    others: list[Path] = field(default_factory=list)
     _splits: dict[str, Dataset] = field(default_factory=dict)
     _keys: dict[str, str] = field(default_factory=dict)
 
@@ -64,6 +69,13 @@ class Study:
             data = Dataset.open(self.voc, self._split_name(name))
             self._splits[name] = self._few_images(data) if self.quick else data
         return self._splits[name]
+
+    def coco(self, name: str) -> Dataset:
+        """Return COCO's "dev" or "test" photos or, in a quick run, the first eight."""
+        if (path := self.coco_files.get(name)) is None:
+            raise BrgpuError(f"This experiment needs --coco-{name}.")
+        data = Dataset.open(path)
+        return data[:8] if self.quick else data
 
     def _few_images(self, data: Dataset) -> Dataset:
         """Choose up to 20 images with the classes, and about as many at even steps."""

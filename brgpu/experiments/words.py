@@ -19,7 +19,7 @@ from brgpu.progress import progress
 from brgpu.retrieval.hits import Hits
 from brgpu.retrieval.index import Index
 
-_SPELT = {"diningtable": "dining table", "pottedplant": "potted plant", "tvmonitor": "tv monitor"}
+SPELT = {"diningtable": "dining table", "pottedplant": "potted plant", "tvmonitor": "tv monitor"}
 _DRAWS = 5  # of the examples, for each class
 _ROUNDS = 6  # of feedback
 _MARKS = 10  # in each round
@@ -113,7 +113,7 @@ def _measure(study: Study, classes: list[str]) -> dict[str, Any]:
     starts: list[Start] = []
     with index_of(x, encoder, study.out) as index:
         for column, name in enumerate(progress(classes, "Classes")):
-            words = _SPELT.get(name, name)
+            words = SPELT.get(name, name)
             signs = test_signs[:, column]
             right = train[train_signs[:, column] > 0]
             draws = [right[torch.randperm(len(right), generator=generator)] for _ in range(_DRAWS)]

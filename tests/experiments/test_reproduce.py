@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from brgpu.app.cli import main
+from brgpu.detection.objects.proposer import WEIGHTS
 from brgpu.detection.training.neural.transfer import STARTER
 from brgpu.experiments import trials
+from brgpu.retrieval.store.regions import CODE
 from brgpu.storage.bundle import Bundle
 from tests.helpers import write_voc
 
@@ -97,3 +99,27 @@ def test_words(reproduce, data):
     assert plots == ["feedback"]
     assert float(tables["queries"]["words alone"][0]) > 90
     assert tables["wrong-marks"]["class name, the best wrong hit"][0] == "2"
+
+
+@pytest.fixture
+def coco(data, unseen, tmp_path):
+    """The options that give a small COCO set, for learning and for scoring."""
+    unseen.subset(range(8)).export(tmp_path / "coco", "coco")
+    return "--coco-dev", tmp_path / "coco", "--coco-test", tmp_path / "coco"
+
+
+def test_objects(reproduce, coco):
+    tables, _ = reproduce("objects", *coco, "--classes", "cat")
+    low, normal = (tables["objects-words"][detail] for detail in ("low", "normal"))
+    assert low[2] == "" and float(normal[0]) > 90 and float(normal[2]) > 30
+    assert len(tables["objects-taught"]) == 4
+    assert float(tables["objects-voc"]["words"][0]) > 90
+
+
+def test_proposer(reproduce, coco, tmp_path):
+    tables, _ = reproduce("proposer", *coco)
+    assert 0 <= float(tables["proposer"]["all boxes"][0]) <= 100
+    for shipped, kind in ((WEIGHTS, "proposer"), (CODE, "region code")):
+        made = Bundle.load(tmp_path / "proposer" / shipped.name, kind).tensors
+        shapes = {name: value.shape for name, value in Bundle.load(shipped, kind).tensors.items()}
+        assert {name: value.shape for name, value in made.items()} == shapes
