@@ -70,20 +70,21 @@ class RegionWeights:
     Attributes:
         of_object: (D + 3,) to rank boxes.
         of_picture: (D + 3,) to rank pictures by their best region.
-        bias: Added to both.
+        object_bias, picture_bias: The bias of each.
     """
 
     of_object: Tensor
     of_picture: Tensor
-    bias: float
+    object_bias: float
+    picture_bias: float
 
     def bundle(self) -> Bundle:
         """What a file holds."""
         tensors = {"of_object": self.of_object, "of_picture": self.of_picture}
-        return Bundle({"bias": self.bias}, tensors)
+        return Bundle({"biases": [self.object_bias, self.picture_bias]}, tensors)
 
     @classmethod
     def from_bundle(cls, bundle: Bundle) -> "RegionWeights":
         """The inverse of `bundle`."""
         tensors = bundle.tensors
-        return cls(tensors["of_object"], tensors["of_picture"], bundle.settings["bias"])
+        return cls(tensors["of_object"], tensors["of_picture"], *bundle.settings["biases"])

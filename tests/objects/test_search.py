@@ -53,13 +53,13 @@ def test_scores_and_order_are_those_of_plain_arithmetic(index):
     regions = load_code(index.device).decode(index.snapshot().regions.codes(rows))
     weights = concept.region_weights
     whole = index.vectors(rows).double() @ concept.weights.double() + concept.bias
-    best = (regions.features.double() @ weights.of_picture.double()).amax(1) + weights.bias
+    best = (regions.features.double() @ weights.of_picture.double()).amax(1) + weights.picture_bias
     expected = (0.4 * whole + 0.6 * best).sort(descending=True)
     hits = index.search(concept)
     assert hits.ids.tolist() == expected.indices.tolist()
     torch.testing.assert_close(hits.scores, expected.values, atol=1e-4, rtol=0)
 
-    scores = regions.features @ weights.of_object + weights.bias
+    scores = regions.features @ weights.of_object + weights.object_bias
     pictures = rows.repeat_interleave(32)
     kept = torchvision.ops.batched_nms(regions.boxes.flatten(0, 1), scores.flatten(), pictures, 0.4)
     assert named(index.search(concept, 40, objects=True)) == [

@@ -45,25 +45,21 @@ class Bag(NamedTuple):
     by_mark: bool
 
 
-def _weights(vector: Tensor, bias: float, taught_share: float) -> RegionWeights:
+def _with_traits(vector: Tensor, traits: Sequence[float], taught_share: float) -> Tensor:
     """Add the traits' weights to a vector's, which owes this share to examples, and not to words.
 
     Hubness corrects only the scores of words. Examples set their like further apart than words do,
     so objectness must count for more to keep its say.
     """
     scale = learning.GAIN * vector.new_tensor([1 - taught_share, 1 + taught_share, 1])
-    of_object, of_picture = (
-        torch.cat([vector, scale * vector.new_tensor(traits)])
-        for traits in (OBJECT_TRAITS, PICTURE_TRAITS)
-    )
-    return RegionWeights(of_object, of_picture, bias)
+    return torch.cat([vector, scale * vector.new_tensor(traits)])
 
 
 def _probe(snapshot: Snapshot, taught_share: float, guess: Tensor) -> tuple[Tensor, int]:
     """The vectors of roughly the best regions, one from each picture, and the pictures' number."""
     code = load_code(snapshot.device)
     scaled = learning.GAIN * guess / snapshot.region_pool.scale
-    tables = code.tables(_weights(scaled, 0, taught_share).of_picture)
+    tables = code.tables(_with_traits(scaled, PICTURE_TRAITS, taught_share))
     score = partial(snapshot.regions.best_scores, tables)
     rows, _ = snapshot.cascade.search(guess, _PROBED, watched=_PROBED, score=score)
     best = snapshot.regions.scores(tables, rows).argmax(1)
@@ -148,7 +144,8 @@ def _fit(concept: Concept, words: Tensor, snapshot: Snapshot) -> RegionWeights:
             lesson,
             positives=vectors[right],
             negatives=vectors[~right],
-            by_mark=taught.by_mark[right],
+            # Like a mark, a region that the words chose is no fair sample of the concept.
+            by_mark=(taught.by_mark | ~taught.boxed)[right],
         )
         of_wrong = torch.where(taught.boxed[~right], _WRONG_BOX, 1.0)
         trust = F.pad(of_wrong, (len(lesson.positives), 0), value=1.0)
@@ -160,8 +157,20 @@ def _fit(concept: Concept, words: Tensor, snapshot: Snapshot) -> RegionWeights:
     share = examples / (examples + _HALF_TAUGHT) if len(words) else 1.0
     pool = snapshot.region_pool
     probe = partial(_probe, snapshot, share)
-    fitted = learning.fit(lesson, pool, probe, "dual", expand=False, trust=trust)
-    return _weights(*learning.standardised(fitted.weights, pool), share)
+
+    def learn(*, expand: bool) -> tuple[Tensor, float]:
+        fitted = learning.fit(lesson, pool, probe, "dual", expand=expand, trust=trust)
+        return learning.standardised(fitted.weights, pool)
+
+    of_object, object_bias = learn(expand=False)
+    # The regions that stand out help a few examples to find pictures, but not to choose boxes.
+    of_picture, picture_bias = (of_object, object_bias) if len(words) else learn(expand=True)
+    return RegionWeights(
+        _with_traits(of_object, OBJECT_TRAITS, share),
+        _with_traits(of_picture, PICTURE_TRAITS, share),
+        object_bias,
+        picture_bias,
+    )
 
 
 def fit(concept: Concept, words: Tensor, bags: Sequence[Bag], snapshot: Snapshot) -> Concept:

@@ -95,15 +95,15 @@ class RegionScorer(Scorer):
         left_out: LeftOut,
         marked: MarkedBoxes,
     ) -> None:
-        bias = _WHOLE * concept.bias + (1 - _WHOLE) * regions.bias
+        bias = _WHOLE * concept.bias + (1 - _WHOLE) * regions.picture_bias
         super().__init__(snapshot, _WHOLE * concept.weights, bias, left_out)
         code = load_code(snapshot.device)
         of_picture = (1 - _WHOLE) * regions.of_picture.to(snapshot.device)
         self._picture_tables = code.tables(of_picture)
         self._object_tables = code.tables(regions.of_object.to(snapshot.device))
         self.guide = self._weights + of_picture[:-TRAITS]
-        self.object_bias = regions.bias
-        self.locator = Locator(snapshot, self._object_tables, regions.bias, marked)
+        self.object_bias = regions.object_bias
+        self.locator = Locator(snapshot, self._object_tables, regions.object_bias, marked)
 
     def of_pictures(self, rows: Tensor) -> Tensor:
         best_region = self._store.regions.best_scores(self._picture_tables, rows)
