@@ -8,8 +8,9 @@ SETUP = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 demo: $(SETUP)
 	$(PYTHON) -m brgpu demo
 
+# Processes with one thread each share the files: most tests are too small to use a second thread.
 test: $(SETUP)
-	$(PYTHON) -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -29,6 +29,13 @@ def test_kernels_match_their_oracles_in_the_interpreter():
     assert " passed" in python(*ORACLES, env=os.environ | {"TRITON_INTERPRET": "1"})
 
 
+def test_cpu_paths_on_several_threads():
+    threads = {"OMP_NUM_THREADS": "3", "NUMBA_NUM_THREADS": "3"}
+    assert " passed" in python(
+        *ORACLES, "tests/kernels/test_transformer.py", env=os.environ | threads
+    )
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma", "+sse2"])
 def test_cpu_paths_without_avx512(features):
