@@ -96,6 +96,7 @@ def test_a_wrong_picture_takes_its_objects_and_their_marks_along(index):
     refined = index.refine(index.refine(concept, right=best), wrong=best.id)
     assert best.id not in index.search(refined, 900, objects=True).ids
     assert refined.regions.right.tolist() == [False] == refined.regions.boxed.tolist()
+    assert index.refine(concept, right=best, wrong=best).regions.right.tolist() == [False]
 
 
 @pytest.mark.parametrize("objects", [False, True])

@@ -114,25 +114,25 @@ def test_nothing_is_lost_or_replaced_silently(old, tmp_path, caplog):
     assert new.find(gone.key)[0].path == gone.path
 
 
-def test_the_pages_chosen_meaning_is_relearned_from_its_examples(old, unseen, tmp_path):
-    session = Session(old, old.path / "page")
+def choose_a_meaning(session, example):
+    """Start a concept from one example, save it as its chosen meaning, and return its number."""
     number = session.notes.create("thing", None)
     with session.new_example(number) as file:
-        shutil.copy(unseen.images[0], file)
+        shutil.copy(example, file)
     session.concept(session.notes.project(number)).save(session.notes.file(number, "sense"))
     session.notes.set_sense(number, 0)
+    return number
+
+
+def test_the_pages_chosen_meaning_is_relearned_from_its_examples(old, unseen, tmp_path):
+    choose_a_meaning(Session(old, old.path / "page"), unseen.images[0])
     new = old.upgrade(tmp_path / "new", encoder=Colours())
     sense = brgpu.Concept.load(new.path / "page/files/1-sense")
     torch.testing.assert_close(sense.positives, new.vectors(unseen.images[0]))
 
 
 def test_notes_kept_elsewhere_serve_the_copy_despite_a_chosen_meaning(old, unseen, tmp_path):
-    session = Session(old, tmp_path / "notes")
-    number = session.notes.create("thing", None)
-    with session.new_example(number) as file:
-        shutil.copy(unseen.images[0], file)
-    session.concept(session.notes.project(number)).save(session.notes.file(number, "sense"))
-    session.notes.set_sense(number, 0)
+    number = choose_a_meaning(Session(old, tmp_path / "notes"), unseen.images[0])
     new = old.upgrade(tmp_path / "new", encoder=Colours())
     assert Session(new, tmp_path / "notes").page(number, "best", slice(0, 3))["hits"]
 

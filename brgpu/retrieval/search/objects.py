@@ -9,6 +9,7 @@ from torch import Tensor
 
 from brgpu.boxes import box_iou, nms_mask
 from brgpu.detection.objects.regions import SAME_OBJECT
+from brgpu.features.batches import chunks
 from brgpu.indexing import take
 from brgpu.kernels.region_scan import pack_regions
 from brgpu.retrieval.evidence import Place
@@ -118,8 +119,7 @@ class Locator:
     def with_boxes(self, hits: Sequence[Hit]) -> list[Hit]:
         """Give each picture the box of its best object."""
         boxed = []
-        for first in range(0, len(hits), _BLOCK):
-            block = hits[first : first + _BLOCK]
+        for block in chunks(hits, _BLOCK):
             scores, boxes = self._scored(block)
             best = take(boxes, scores.argmax(1, keepdim=True))[:, 0]
             pixels = _in_pixels(best, sizes_of(block, self._snapshot))
@@ -129,8 +129,7 @@ class Locator:
     def objects(self, hits: Sequence[Hit], least: float) -> list[Hit]:
         """Return the distinct objects in these pictures that score at least `least`, best first."""
         objects = []
-        for first in range(0, len(hits), _BLOCK):
-            block = hits[first : first + _BLOCK]
+        for block in chunks(hits, _BLOCK):
             scores, boxes = self._scored(block)
             scores, regions = scores.sort(dim=1, descending=True, stable=True)
             boxes = take(boxes, regions)
