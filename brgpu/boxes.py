@@ -117,6 +117,20 @@ def nms_mask(conflicts: Tensor, candidates: Tensor) -> Tensor:
         kept = survivors
 
 
+def vote_boxes(boxes: Tensor, logits: Tensor, voters: Tensor) -> Tensor:
+    """Average boxes, each weighted by the square of its probability (box voting).
+
+    Args:
+        boxes, logits: (B, N, 4) and (B, N). A logit of minus infinity has next to no say.
+        voters: (B, K, N) bool, which boxes go into each of K results.
+
+    Returns:
+        (B, K, 4). A result without voters is zero.
+    """
+    weights = voters * (logits.sigmoid().square() + 1e-12)[:, None]
+    return weights @ boxes / weights.sum(2, keepdim=True).clamp(min=1e-30)
+
+
 def nms(
     boxes: Tensor, scores: Tensor, iou_threshold: float, groups: Tensor | None = None
 ) -> Tensor:

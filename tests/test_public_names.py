@@ -28,7 +28,7 @@ def public_callables():
     for name in brgpu.__all__:
         value = getattr(brgpu, name)
         yield pytest.param(value, id=name)
-        for attribute in vars(value) if inspect.isclass(value) else ():
+        for attribute in dir(value) if inspect.isclass(value) else ():
             member = getattr(value, attribute)
             is_public = not attribute.startswith("_") and not overrides_a_library(value, attribute)
             if is_public and inspect.isroutine(member) and callable(member):

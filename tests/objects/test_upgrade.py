@@ -67,6 +67,8 @@ def test_marks_on_objects_are_relearned(index, tmp_path):
     relearned = new.relearn(concept, old)
     assert repr(relearned) == repr(concept)
     assert wrong.box not in [hit.box for hit in new.search(relearned, 99, objects=True)]
+    plain = old.upgrade(tmp_path / "plain", encoder=index.encoder, detail="low")
+    assert len(plain.relearn(concept, old).positives) == 1
 
 
 @pytest.fixture
@@ -82,7 +84,7 @@ def test_a_stopped_run_goes_on_to_the_same_result(old, tmp_path, monkeypatch):
     append = upgrade._append
 
     def failing(writer, *rest):
-        if len(writer) == 13:
+        if len(writer) == 16:
             raise KeyboardInterrupt
         append(writer, *rest)
 
@@ -92,7 +94,7 @@ def test_a_stopped_run_goes_on_to_the_same_result(old, tmp_path, monkeypatch):
         old.upgrade(tmp_path / "new", encoder=Colours())
     assert not (tmp_path / "new").exists()
     new = old.upgrade(tmp_path / "new", encoder=Colours())
-    assert new.report.encoded == 7
+    assert new.report.encoded == 4
     assert torch.equal(new.vectors(range(20)), whole.vectors(range(20)))
 
 

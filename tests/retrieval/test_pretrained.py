@@ -19,11 +19,13 @@ def siglip(data, scenes, tmp_path_factory):
     return brgpu.Index.build(scenes.images[:15], tmp_path_factory.mktemp("siglip"), device="cpu")
 
 
-def test_vectors_are_those_of_transformers(siglip, scenes):
+@pytest.mark.parametrize("name", ["siglip", "siglip2"])
+def test_vectors_are_those_of_transformers(data, scenes, name, tmp_path):
     from transformers import AutoModel, AutoProcessor
 
+    siglip = brgpu.Index.build(scenes.images[:1], tmp_path, encoder=name, device="cpu")
     model, processor = (
-        kind.from_pretrained(fetch(MODELS["siglip2"])) for kind in (AutoModel, AutoProcessor)
+        kind.from_pretrained(fetch(MODELS[name])) for kind in (AutoModel, AutoProcessor)
     )
     with torch.no_grad():
         theirs = model(

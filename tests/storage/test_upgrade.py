@@ -162,12 +162,19 @@ def test_a_photo_with_a_colour_profile_that_was_tagged_before_the_upgrade(path, 
     assert (first.id, first.key) == (0, key)
 
 
-def test_a_mirrored_video_is_read_again_and_needs_a_look(path, photos):
+@pytest.mark.parametrize("in_a_copy", [False, True])
+def test_a_mirrored_video_is_read_again_and_needs_a_look(path, photos, tmp_path, in_a_copy):
     content = (file := photos / "clip.mp4").read_bytes()
     matrix = content.index(b"tkhd") + 44
     assert content[matrix : matrix + 4] == (2**16).to_bytes(4)
     file.write_bytes(content[:matrix] + (-(2**16)).to_bytes(4, signed=True) + content[matrix + 4 :])
     key = as_format_2_saw_it(path, 3, file) + "+3"
-    index = brgpu.Index.build(photos, path)
-    assert (index.report.encoded, index.find(key)) == (4, [])
+    if in_a_copy:
+        old = brgpu.Index.open(path)
+        index = old.upgrade(tmp_path / "copy", encoder=old.encoder)
+        assert len(index) == index.report.added == len(old)
+    else:
+        index = brgpu.Index.build(photos, path)
+        assert index.report.encoded == 4
+    assert index.find(key) == []
     assert index.edited(key)[key].time == 5.4

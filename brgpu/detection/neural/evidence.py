@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from brgpu.boxes import box_iou, nms_mask
+from brgpu.boxes import box_iou, nms_mask, vote_boxes
 from brgpu.detection.neural.network import DenseOutput
 from brgpu.indexing import take
 
@@ -56,12 +56,10 @@ def gather_evidence(
     candidates = logits > least
     kept = nms_mask(overlaps > _SAME_OBJECT, candidates)
     kept_logits, rows = logits.where(kept, -torch.inf).topk(max(1, int(kept.sum(1).max())))
-
-    confidence = logits.sigmoid().square() * candidates + 1e-12  # so that padding has a box too
-    weights = (take(overlaps, rows) > _AVERAGED) * confidence[:, None]
+    voters = take(overlaps, rows) > _AVERAGED
     return Evidence(
         logits=kept_logits,
         classes=classes.gather(1, rows),
-        boxes=weights @ boxes / weights.sum(2, keepdim=True),
+        boxes=vote_boxes(boxes, logits.where(candidates, -torch.inf), voters),
         hidden=take(dense.hidden, tokens.gather(1, rows)),
     )

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from brgpu.boxes import box_area, box_iou, nms_mask
+from brgpu.boxes import box_area, box_iou, nms_mask, vote_boxes
 from brgpu.detection.objects.proposer import Proposals
 from brgpu.images.decode import Size
 from brgpu.indexing import take
@@ -70,6 +70,5 @@ def merge(whole: Proposals, tiles: list[Proposals], windows: Tensor, count: int)
     overlaps = box_iou(boxes, boxes)
     kept = nms_mask(overlaps > _SAME_OBJECT, logits.isfinite())
     kept_logits, places = logits.where(kept, -math.inf).topk(count)
-    weights = (take(overlaps, places) > _AVERAGED) * logits.sigmoid().square()[:, None]
-    averaged = weights @ boxes / weights.sum(2, keepdim=True).clamp(min=1e-30)  # 0 for padding
+    averaged = vote_boxes(boxes, logits, take(overlaps, places) > _AVERAGED)
     return Proposals(averaged.clamp(0, 1), kept_logits)

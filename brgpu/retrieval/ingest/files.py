@@ -59,10 +59,12 @@ class Files:
     def flush(self) -> None:
         """Write the rows that are waiting."""
         if self._waiting:
-            self._writer.vectors.append(torch.stack([r.vector for r in self._waiting]))  # type: ignore[misc]
-            self._writer.colours.append(torch.stack([r.colours for r in self._waiting]))  # type: ignore[misc]
-            if rows := [r.regions for r in self._waiting if r.regions is not None]:
-                self._writer.regions.column.append(torch.stack(rows))
+            regions = [r.regions for r in self._waiting if r.regions is not None]
+            self._writer.append(
+                torch.stack([r.vector for r in self._waiting]),  # type: ignore[misc]
+                torch.stack([r.colours for r in self._waiting]),  # type: ignore[misc]
+                torch.stack(regions) if regions else None,
+            )
             self._waiting = []
 
     def hide(self, records: Iterable[Record]) -> None:
@@ -129,10 +131,8 @@ class Files:
         pictures = enumerate(self._catalogue.pictures(original.ids), writer.next_id)
         self.record(file, content, [picture._replace(id=item) for item, picture in pictures])
         for rows in writer.rows(original.ids).split(256):
-            writer.vectors.append(writer.vectors.read(rows))
-            writer.colours.append(writer.colours.read(rows))
-            if writer.regions.count:
-                writer.regions.column.append(writer.regions.column.read(rows))
+            regions = writer.regions.column.read(rows) if writer.regions.count else None
+            writer.append(writer.vectors.read(rows), writer.colours.read(rows), regions)
 
     def describe(self, key: bytes, reading: Reading) -> None:
         """Record a photo's size and hash where an earlier format did not."""

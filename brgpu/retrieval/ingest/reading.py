@@ -22,6 +22,7 @@ from brgpu.retrieval.encoded import PictureEncoder
 from brgpu.retrieval.store import catalogue
 from brgpu.retrieval.store.catalogue import Catalogue
 from brgpu.retrieval.store.checks import bytes_digest
+from brgpu.retrieval.store.folder import detail_of
 
 
 class Order(NamedTuple):
@@ -103,7 +104,7 @@ class Reader:
 
     def __init__(self, encoder: Encoder, folder: Path) -> None:
         with catalogue.transaction(folder) as source:
-            self._encoder = PictureEncoder(encoder, source.meta().get("detail", "low"))
+            self._encoder = PictureEncoder(encoder, detail_of(source.meta()))
         self._folder = folder
 
     @property

@@ -18,15 +18,18 @@ from typing import NamedTuple
 
 import torch
 
+from brgpu.distributed import WorkerGroup
 from brgpu.encoding.encoder import Encoder
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.features.batches import Keyed, chunks, extract_keyed
+from brgpu.features.batches import Extracted, Keyed, chunks, extract_keyed
 from brgpu.features.colours import colour_shares
-from brgpu.images.load import ImageLike, Moment, Photo
+from brgpu.images.load import ImageLike, Moment
 from brgpu.images.perceptual import perceptual_hash
+from brgpu.images.video import is_mirrored
 from brgpu.progress import progress
 from brgpu.retrieval.encoded import Encoded, PictureEncoder
 from brgpu.retrieval.ingest import edits
+from brgpu.retrieval.ingest.building import add_files
 from brgpu.retrieval.ingest.codes import update_codes
 from brgpu.retrieval.ingest.files import Report
 from brgpu.retrieval.ingest.update import COMMIT_EVERY
@@ -40,6 +43,7 @@ from brgpu.storage.targets import require_writable
 #: The folder in an index that holds the page's notes.
 PAGE = "page"
 
+_BATCH = 16  # pictures that are written at a time
 _TEMPORARY = ("-journal", "-wal", "-shm", ".part", ".lock")
 
 log = logging.getLogger("brgpu")
@@ -128,55 +132,70 @@ def _images(writer: store.Writer, records: list[Record]) -> Iterator[Keyed[_Item
             yield Keyed(_Item(record, picture), image)
 
 
-def _append(writer: store.Writer, picture: Picture, photo: Photo, encoded: Encoded) -> None:
-    image = photo.to_pil()
-    writer.vectors.append(encoded.vector[None].cpu())
-    writer.colours.append(colour_shares(image)[None])
-    if encoded.regions is not None:
-        writer.regions.column.append(encoded.regions[None])
-    width, height = photo.size
-    picture = picture._replace(width=width, height=height)
-    if picture.hash or picture.time is None:  # a frame's key says whether it had one
-        picture = picture._replace(hash=perceptual_hash(image))
-    writer.catalogue.put_pictures([picture])
+def _append(writer: store.Writer, batch: list[Keyed[_Item, Extracted[Encoded]]]) -> None:
+    """Write the rows of some pictures. One that can no longer be read gets zeros."""
+    count = len(batch)
+    vectors = torch.zeros(count, writer.vectors.dim)
+    colours = torch.zeros(count, writer.colours.width, dtype=torch.uint8)
+    regions = torch.zeros(count, writer.regions.column.width, dtype=torch.uint8)
+    for row, (item, result) in enumerate(batch):
+        if isinstance(result, ImageError):
+            _note_lost(writer, item.record, result)
+            continue
+        photo, encoded = result
+        image = photo.to_pil()
+        vectors[row] = encoded.vector
+        colours[row] = colour_shares(image)
+        if encoded.regions is not None:
+            regions[row] = encoded.regions
+        width, height = photo.size
+        picture = item.picture._replace(width=width, height=height)
+        if picture.hash or picture.time is None:  # a frame's key says whether it had one
+            picture = picture._replace(hash=perceptual_hash(image))
+        writer.catalogue.put_pictures([picture])
+    writer.append(vectors, colours, regions if writer.regions.count else None)
 
 
-def _append_lost(writer: store.Writer, record: Record) -> None:
-    """Fill the row of a picture that can no longer be read, and have the next scan try its file."""
-    writer.vectors.append(torch.zeros(1, writer.vectors.dim))
-    for column in (writer.colours, writer.regions.column)[: 1 + bool(writer.regions.count)]:
-        column.append(torch.zeros(1, column.width, dtype=torch.uint8))
+def _note_lost(writer: store.Writer, record: Record, error: ImageError) -> None:
+    """Hide a file that can no longer be read, and have the next scan try it."""
+    if error.passing:
+        raise error
+    source = writer.catalogue
     if record.key:
-        writer.catalogue.put_digest(record.key, record.key)
-    writer.catalogue.put([replace(record, key=None, hidden=True)])
+        source.put_digest(record.key, record.key)
+    source.put([replace(record, key=None, hidden=True)])
+    source.set_skipped(source.skipped() | {record.name: error.reason})
 
 
 def _encode_all(staged: Path, encoder: Encoder) -> Report:
     with store.writing(staged) as writer:
         encode = PictureEncoder(encoder, writer.detail)
         records = _pending(writer)
-        skipped = writer.catalogue.skipped()
         report = Report()
         results = extract_keyed(encode, _images(writer, records), encode.fit_size, encode.device)
         last_commit = time.monotonic()
-        for item, result in progress(results, "Encoding", sum(r.count for r in records)):
-            if not isinstance(result, ImageError):
-                _append(writer, item.picture, *result)
-                report.encoded += 1
-            elif result.passing:
-                raise result
-            else:
-                _append_lost(writer, item.record)
-                skipped[item.record.name] = result.reason
-                writer.catalogue.set_skipped(skipped)
+        for batch in chunks(progress(results, "Encoding", sum(r.count for r in records)), _BATCH):
+            _append(writer, batch)
+            report.encoded += sum(not isinstance(result, ImageError) for _, result in batch)
             if time.monotonic() - last_commit > COMMIT_EVERY:
                 writer.commit()
                 last_commit = time.monotonic()
         writer.commit()
         update_codes(writer, encoder.device)
         report.added = len(writer) - len(writer.catalogue.hidden())
-    report.skipped = skipped
+        report.skipped = writer.catalogue.skipped()
     return report
+
+
+def _add_mirrored_videos(old: Path, staged: Path, encoder: Encoder, report: Report) -> None:
+    """Index anew the videos that `_start` retired, since an earlier format had them upside down."""
+    with catalogue.transaction(old) as source:
+        videos = [record.name for record in source.undigested_videos()]
+    if mirrored := list(filter(is_mirrored, videos)):
+        more = add_files(staged, encoder, mirrored, WorkerGroup(encoder.device))
+        report.added += more.added
+        report.encoded += more.encoded
+        report.skipped |= more.skipped
 
 
 def _copy_mode(source: Path, target: Path) -> None:
@@ -218,6 +237,7 @@ def upgrading(old: Path, out: Path, encoder: Encoder, detail: str) -> Iterator[t
     if not _can_resume(staged, settings):
         _start(old, staged, encoder, settings)
     report = _encode_all(staged, encoder)
+    _add_mirrored_videos(old, staged, encoder, report)
     _copy_page(old / PAGE, staged / PAGE)
     yield staged, report
     if out.is_dir():

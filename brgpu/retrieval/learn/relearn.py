@@ -104,6 +104,8 @@ def find_sources(
         objects = concept.regions.keep(concept.regions.boxed)
         flags = zip(objects.right.tolist(), objects.by_mark.tolist(), strict=True)
         for place, box, (right, is_mark) in zip(objects.places, objects.boxes, flags, strict=True):
+            if right and not new.regions.count:  # its picture stands for it
+                continue
             if hit := _at_place(new, place):
                 pixels = tuple((box * sizes_of([hit], new)[0]).tolist())
                 sources.add(replace(hit, box=pixels, region=0), right=right, by_mark=is_mark)

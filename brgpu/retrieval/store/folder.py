@@ -44,6 +44,11 @@ _DISPOSABLE = re.compile(
 )
 
 
+def detail_of(meta: dict[str, Any]) -> str:
+    """An index's detail. Format versions 1 and 2 knew only the low one."""
+    return str(meta.get("detail", "low"))
+
+
 class Store:
     """One state of an index. Its columns have a row for each item, in the order of the ids.
 
@@ -68,7 +73,7 @@ class Store:
         dim = self.meta["dim"]
         self.vectors = kind(self._column("vectors", kind.width(dim), source), dim)
         self.colours = self._column("colours", len(COLOURS), source)
-        self.detail: str = self.meta.get("detail", "low")
+        self.detail = detail_of(self.meta)
         if self.detail not in REGION_COUNTS:
             raise BrgpuError(f"The index {self.folder} is damaged: its detail is unknown.")
         count = REGION_COUNTS[self.detail]
@@ -178,6 +183,13 @@ class Writer(Store):
             if not (tolerance or self.colours.read(old_rows).equal(self.colours.read(new_rows))):
                 return False
         return True
+
+    def append(self, vectors: Tensor, colours: Tensor, regions: Tensor | None) -> None:
+        """Add n pictures' (n, D) vectors, (n, 11) colours and, if it keeps any, packed regions."""
+        self.vectors.append(vectors)
+        self.colours.append(colours)
+        if regions is not None:
+            self.regions.column.append(regions)
 
     def savepoint(self) -> Callable[[], None]:
         """A function that takes back the rows appended from now on, until the next commit."""

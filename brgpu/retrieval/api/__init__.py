@@ -1,0 +1,1 @@
+"""The methods of `Index`, in layers: what it holds, learning, searching, and whole answers."""
