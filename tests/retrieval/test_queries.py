@@ -298,7 +298,7 @@ def test_a_picture_is_a_query(index, scenes):
         (lambda index, w: index.search(w, fold="yes"), "fold= takes"),
         (lambda index, w: index.search(w, folder=3), "folder= takes"),
         (lambda index, w: index.search(w, colour=3), "Unknown colour"),
-        (lambda index, w: index.search(w, within=["a.jpg"]), "hits or ids"),
+        (lambda index, w: index.search(w, within=[2.5]), "hits or ids"),
         (lambda index, w: index.search(w.to_sparse()), "sparse"),
         (lambda index, w: index.search(None), "A query"),
         (lambda index, w: index.search(w[None]), r"shape \(300,\)"),

@@ -14,9 +14,11 @@ from urllib.parse import quote
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from brgpu.errors import BrgpuError
+from brgpu.images.perceptual import HASH_BYTES
 from brgpu.retrieval.store import schema
 from brgpu.retrieval.store.records import Picture, Record
 from brgpu.retrieval.store.shards import Extent
@@ -24,7 +26,29 @@ from brgpu.storage.bundle import VERSIONS, check_version
 
 NAME = "catalogue.sqlite"
 
+#: Rows of the catalogue in bulk: an (n,) array with named columns.
+Table = NDArray[np.void]
+
 _COLUMNS_OF = attrgetter(*Record.__slots__)
+_PICTURE_TABLE = np.dtype(
+    [
+        ("id", "i8"),
+        ("first", "i8"),
+        ("count", "i8"),
+        ("key", "S16"),
+        ("taken", "M8[s]"),
+        ("size", "i8"),
+        ("mtime", "i8"),
+        ("path_length", "i4"),
+        ("time", "f8"),
+        ("stop", "f8"),
+        ("width", "i4"),
+        ("height", "i4"),
+        ("hashed", "?"),
+        ("hash", f"S{HASH_BYTES}"),
+    ]
+)
+_WRONG_KIND = "it holds a value of the wrong kind"
 
 
 class Content(NamedTuple):
@@ -34,10 +58,20 @@ class Content(NamedTuple):
     taken: str | None
 
 
+def spread_ranges(firsts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The numbers in several ranges, one range after another.
+
+    >>> spread_ranges(np.array([7, 2]), np.array([2, 3])).tolist()
+    [7, 8, 2, 3, 4]
+    """
+    offsets = firsts - (counts.cumsum() - counts)
+    return offsets.repeat(counts) + np.arange(counts.sum())
+
+
 def _require(sound: bool) -> None:
     """SQLite checks no types, so damage can put anything in any column."""
     if not sound:
-        raise sqlite3.DatabaseError("it holds a value of the wrong kind")
+        raise sqlite3.DatabaseError(_WRONG_KIND)
 
 
 def _record(values: tuple[Any, ...]) -> Record:
@@ -132,9 +166,36 @@ class Catalogue:
 
     def _ids(self, condition: str, *values: object) -> Tensor:
         ranges = self._numbers(f"SELECT first, count FROM files WHERE {condition}", *values)
-        firsts, counts = ranges.view(-1, 2).unbind(1)
-        offsets = firsts - (counts.cumsum(0) - counts)
-        return offsets.repeat_interleave(counts) + torch.arange(int(counts.sum()))
+        firsts, counts = ranges.view(-1, 2).T.numpy()
+        return torch.from_numpy(spread_ranges(firsts, counts))
+
+    def _table(self, columns: np.dtype[np.void], query: str, *values: object) -> Table:
+        """All that a query gives, as a record for each row."""
+        try:
+            return np.fromiter(self._db.execute(query, values), columns)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise sqlite3.DatabaseError(_WRONG_KIND) from error
+
+    def _file_table(self, column: str, kind: str) -> Table:
+        columns = np.dtype([("first", "i8"), ("count", "i8"), (column, kind)])
+        files = self._table(columns, f"SELECT first, count, {column} FROM files WHERE NOT hidden")
+        _require(bool((files["count"] >= 0).all()))
+        return files
+
+    def paths(self) -> Table:
+        """The `first` id, the `count` of items and the `path` of each visible record."""
+        files = self._file_table("path", "O")
+        _require(set(map(type, files["path"])) <= {bytes})
+        return files
+
+    def dates(self) -> Table:
+        """The `first` id, the `count` and the date `taken`, or NaT, of each visible record."""
+        return self._file_table("taken", "M8[s]")
+
+    def count_unread(self) -> int:
+        """How many visible files have not been read since format version 1 or 2."""
+        query = "SELECT count(*) FROM files WHERE node ISNULL AND NOT hidden"
+        return int(self._numbers(query))
 
     def under(self, folder: str) -> Tensor:
         """The ids of this path and all below it."""
@@ -277,6 +338,24 @@ class Catalogue:
         """The picture with this id."""
         row = self._db.execute("SELECT * FROM pictures WHERE id = ?", [item]).fetchone()
         return _picture(row or (item,))
+
+    def picture_table(self, ids: range) -> Table:
+        """The pictures with these ids, in order, each with what its file's record says.
+
+        Returns:
+            The columns of `Picture` and `Record` that tell copies apart and rank them, and the
+            `path_length`. What is not known is NaN, NaT or zero; `hashed` says if the hash is.
+        """
+        query = """
+            SELECT ifnull(id, first), first, count, key, taken, ifnull(size, 0), ifnull(mtime, 0),
+                length(path), time, stop, ifnull(width, 0), ifnull(height, 0),
+                hash NOT NULL, ifnull(hash, '')
+            FROM files LEFT JOIN pictures ON id >= max(first, ?1) AND id < min(first + count, ?2)
+            WHERE first >= ifnull((SELECT max(first) FROM files WHERE first <= ?1), 0)
+                AND first < ?2 AND first + count > ?1 AND key NOT NULL
+            ORDER BY first, id
+        """
+        return self._table(_PICTURE_TABLE, query, ids.start, ids.stop)
 
     def shot(self, record: Record, frame: Picture) -> range:
         """The ids of the shot that holds a frame of this video."""
