@@ -18,10 +18,21 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from brgpu.images.grouping import (
+    MOST_SIGNS,
+    NO_MOMENT,
+    Comparison,
+    Distances,
+    Numbers,
+    Signs,
+    differing_signs,
+    link,
+)
+
 _SIDE = 32  # pixels of the thumbnail that a hash is made from
 _GRID = 8  # cells along a side
 _BITS = 192
-_HASH = np.dtype([("colour", "i1", 8), ("cells", "u1", _GRID**2), ("signs", "u1", _BITS // 8)])
+_HASH = np.dtype([("colour", "i1", 8), ("cells", "u1", _GRID**2), ("signs", "u8", _BITS // 64)])
 #: The length of every hash.
 HASH_BYTES = _HASH.itemsize
 
@@ -31,18 +42,14 @@ _CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
 _COSINES = np.cos(np.pi * np.arange(3, 17)[:, None] * _CENTRES) * np.sin(np.pi * _CENTRES) / _SIDE
 _FAINT = 0.02  # grey levels; a smaller coefficient counts as negative, so blank areas are stable
 
-# How many signs may differ between copies. Unrelated photos differ in 96, and pages of text in 80.
-_MOST_SIGNS = 44
-_MOST_SIGNS_ALIGNED = 24  # if neither is trimmed
+# Fewer signs than `MOST_SIGNS` may differ between copies
+_MOST_SIGNS_ALIGNED = 24  # if neither seems trimmed
+_MOST_SIGNS_UNTRIMMED = 20  # if their sizes show that neither is
 _MOST_SIGNS_MARKED = 14  # if one has a caption or a watermark
 _ROUNDING = 0.5  # grey levels: the most that rounding adds to the median difference between cells
 _NOISE = 3  # grey levels by which a cell differs between the frames of a still view
-_SORTS = 64
-_NEIGHBOURS = 3  # that each hash is compared with after each sort
-# The frames of a fixed camera are all candidates for each other, so `copy_groups` gives up on a
-# hash that has had its share of this many comparisons in vain.
-_MOST_FAILURES = 1_000_000
-_BLOCK = 16_384  # pairs that are compared at a time
+_MOST_TRIM = 0.1  # the share of a side that a trim may take, as far as sizes can tell
+_BLOCK = 2048  # pairs that are compared at a time, which then stay in the processor's cache
 
 
 def _mark_places() -> NDArray[np.bool_]:
@@ -89,12 +96,6 @@ def unchanged_share(a: bytes, b: bytes) -> float:
     return float((np.abs(after - before) <= _NOISE).mean())
 
 
-def _hamming_distance(a: NDArray[np.uint8], b: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """The Hamming distances between (..., 24) packed signs."""
-    counts = np.bitwise_count(a.view(np.uint64) ^ b.view(np.uint64))
-    return counts[..., 0] + counts[..., 1] + counts[..., 2]
-
-
 def _tone_change(cells: NDArray[np.float32], change: NDArray[np.float32]) -> NDArray[np.float32]:
     """The part of the (n, 64) `change` to `cells` that a quadratic tone curve accounts for.
 
@@ -111,8 +112,10 @@ def _tone_change(cells: NDArray[np.float32], change: NDArray[np.float32]) -> NDA
     return toned
 
 
-def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.bool_]:
-    """Whether a light edit accounts for the difference within each of n pairs of hashes.
+def _edit_distance(
+    a: NDArray[np.void], b: NDArray[np.void], trimmed: NDArray[np.bool_]
+) -> Distances:
+    """How far apart each of n pairs of hashes is: infinite, unless a light edit accounts for it.
 
     All amounts are in grey levels, from 0 to 255.
     """
@@ -124,9 +127,12 @@ def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.b
     tone = np.sqrt(np.square(toned[:, _UNMARKED]).mean(1))
     # A trim disturbs most cells, whereas an animal or another line of text disturbs a few.
     trim = np.maximum(0, np.median(errors[:, _UNMARKED], axis=1) - _ROUNDING)
-    differing_signs = _hamming_distance(a["signs"], b["signs"])
+    differing = differing_signs(a["signs"], b["signs"])
     is_light = (tone <= 4 + 1.5 * contrast) & (trim <= 0.5 + 0.2 * contrast)
-    same_detail = differing_signs <= _MOST_SIGNS_ALIGNED + 20 * trim
+    same_detail = differing <= _MOST_SIGNS_ALIGNED + 20 * trim
+    # A camera that moved between two shots looks like a trim, but leaves the size as it was.
+    is_aligned = (trim <= 0.3 + 0.15 * tone) & (differing <= _MOST_SIGNS_UNTRIMMED)
+    same_detail &= is_aligned | trimmed
 
     colours = np.stack([a["colour"], b["colour"]]).astype(np.float32)
     saturation = np.minimum(np.abs(colours).max((0, 2)), contrast)  # none for a flat picture
@@ -138,19 +144,69 @@ def _differ_by_an_edit(a: NDArray[np.void], b: NDArray[np.void]) -> NDArray[np.b
     in_one_place = ~(unexplained[:, None] & ~_MARK_PLACES).any(2).all(1)
     # Where the middle is blank, writing at the edge is the picture's content, and not a mark.
     has_middle = cells.reshape(-1, _GRID, _GRID)[:, 2:-2, 2:-2].std((1, 2)) > 2
-    only_marked = in_one_place & has_middle & (differing_signs <= _MOST_SIGNS_MARKED)
-    return is_light & same_detail & same_colour & (only_marked | ~unexplained.any(1))
+    only_marked = in_one_place & has_middle & (differing <= _MOST_SIGNS_MARKED)
+    is_edit = is_light & same_detail & same_colour & (only_marked | ~unexplained.any(1))
+    return np.where(is_edit, differing + np.abs(change).mean(1), np.float32(np.inf))
 
 
-def _compare_pairs(
-    a: NDArray[np.void], b: NDArray[np.void], rows: NDArray[np.intp], columns: NDArray[np.intp]
-) -> NDArray[np.bool_]:
-    """Whether each `a[rows[i]]` is a copy of `b[columns[i]]`."""
-    copies = np.empty(len(rows), bool)
-    for start in range(0, len(rows), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        copies[block] = _differ_by_an_edit(a[rows[block]], b[columns[block]])
-    return copies
+def may_be_trimmed(a: Numbers, b: Numbers) -> NDArray[np.bool_]:
+    """Whether the sizes of two pictures suggest that one is the other, less a little at its edges.
+
+    It then has nearly the same size, or nearly the same proportions. One that has the very same
+    size, or the same proportions at quite another size, is taken to show all of the other.
+
+    Args:
+        a, b: (n, 2) widths and heights in pixels.
+
+    >>> sizes = np.array([[500, 375], [490, 368], [250, 188], [250, 182], [375, 500]])
+    >>> may_be_trimmed(sizes[[0] * 5], sizes).tolist()
+    [False, True, False, True, False]
+    """
+    sides = np.maximum(1, np.stack([a, b]))
+    ratios = np.abs(np.log(sides[0] / sides[1]))
+    rounding = 1.5 / sides.min((0, 2))  # what whole pixels can do to a ratio
+    stretch = np.abs(np.log(sides[0, :, 0] * sides[1, :, 1] / (sides[0, :, 1] * sides[1, :, 0])))
+    near_size = (ratios.max(1) > rounding) & (ratios.max(1) <= _MOST_TRIM)
+    near_shape = (stretch > rounding) & (stretch <= _MOST_TRIM)
+    return near_size | near_shape
+
+
+class Hashes:
+    """The hashes of n pictures, to be compared in bulk.
+
+    Args:
+        joined: Results of `perceptual_hash`, one after another.
+
+    Attributes:
+        signs: (n, 3), for `link`.
+    """
+
+    def __init__(self, joined: bytes) -> None:
+        self._parts = np.frombuffer(joined, _HASH)
+        self.signs: Signs = np.ascontiguousarray(self._parts["signs"])
+
+    def distance(
+        self, a: Numbers, b: Numbers, trimmed: NDArray[np.bool_] | bool = True
+    ) -> Distances:
+        """Compare each picture `a[i]` with `b[i]`.
+
+        Args:
+            a, b: (m,) places among the hashes. Swapping them changes nothing.
+            trimmed: Whether either of a pair may be trimmed.
+
+        Returns:
+            (m,) from 0 for equal hashes, and infinite for pictures that are not copies.
+        """
+        trimmed = np.broadcast_to(trimmed, len(a))
+        distances = np.full(len(a), np.inf, np.float32)
+        differing = differing_signs(self.signs.take(a, axis=0), self.signs.take(b, axis=0))
+        near = np.flatnonzero(differing <= MOST_SIGNS)
+        for start in range(0, len(near), _BLOCK):
+            block = near[start : start + _BLOCK]
+            first = self._parts.take(a[block])
+            second = self._parts.take(b[block])
+            distances[block] = _edit_distance(first, second, trimmed[block])
+        return distances
 
 
 def are_copies(a: Sequence[bytes], b: Sequence[bytes]) -> NDArray[np.bool_]:
@@ -162,35 +218,25 @@ def are_copies(a: Sequence[bytes], b: Sequence[bytes]) -> NDArray[np.bool_]:
     Returns:
         (len(a), len(b)) bool. Swapping the arguments transposes it.
     """
-    first = _parse(a)
-    second = _parse(b)
+    hashes = Hashes(b"".join([*a, *b]))
+    rows, columns = have_similar_signs(hashes.signs[: len(a)], hashes.signs[len(a) :]).nonzero()
     copies = np.zeros((len(a), len(b)), bool)
-    step = max(1, 64 * _BLOCK // max(1, len(b)))
-    for start in range(0, len(a), step):
-        differing_signs = _hamming_distance(
-            first["signs"][start : start + step, None], second["signs"]
-        )
-        rows, columns = np.nonzero(differing_signs <= _MOST_SIGNS)
-        rows += start
-        copies[rows, columns] = _compare_pairs(first, second, rows, columns)
+    copies[rows, columns] = np.isfinite(hashes.distance(rows, len(a) + columns))
     return copies
 
 
-def _join(groups: NDArray[np.intp], a: NDArray[np.intp], b: NDArray[np.intp]) -> None:
-    """Merge the group of each `a[i]` with that of `b[i]`. A group is named by its lowest member."""
-    while (groups[a] != groups[b]).any():
-        ends = np.stack([groups[a], groups[b]])
-        np.minimum.at(groups, ends.max(0), ends.min(0))
-        while (groups != groups[groups]).any():
-            groups[:] = groups[groups]
+def have_similar_signs(a: Signs, b: Signs) -> NDArray[np.bool_]:
+    """(len(a), len(b)): which pairs are worth a closer comparison."""
+    is_similar = np.empty((len(a), len(b)), bool)
+    step = max(1, 64 * _BLOCK // max(1, len(b)))
+    for start in range(0, len(a), step):
+        block = slice(start, start + step)
+        is_similar[block] = differing_signs(a[block, None], b) <= MOST_SIGNS
+    return is_similar
 
 
 def copy_groups(hashes: Sequence[bytes]) -> list[int]:
-    """Group pictures with their copies, and with the copies of those, in O(n log n) time.
-
-    The hashes are sorted many times, each time by other signs, and neighbours are compared. Among
-    very many pictures this can miss a copy that `are_copies` would find, if it is heavily edited
-    or has thousands of lookalikes.
+    """Group pictures with their copies, and with the copies of those, as `link` does.
 
     Args:
         hashes: Results of `perceptual_hash`.
@@ -199,27 +245,8 @@ def copy_groups(hashes: Sequence[bytes]) -> list[int]:
         A group number for each hash. Groups are numbered from 0, in order of first appearance.
     """
     row_of = {value: row for row, value in enumerate(sorted(set(hashes)))}
-    parsed = _parse(list(row_of))
-    signs = np.ascontiguousarray(parsed["signs"])
-    bits = np.unpackbits(signs, axis=1)
-    groups = np.arange(len(parsed))
-    tries_left = np.full(len(parsed), max(8, _MOST_FAILURES // max(1, len(parsed))))
-    generator = np.random.default_rng(0)
-    for _ in range(_SORTS):
-        # Sort by 64 of the signs, drawn at random, which brings similar hashes together.
-        chosen = bits.take(generator.permutation(_BITS)[:64], axis=1)
-        order = np.packbits(chosen, axis=1).view(">u8")[:, 0].argsort(kind="stable")
-        ordered = signs[order]
-        for gap in range(1, _NEIGHBOURS + 1):
-            a = order[:-gap]
-            b = order[gap:]
-            is_candidate = _hamming_distance(ordered[:-gap], ordered[gap:]) <= _MOST_SIGNS
-            is_candidate &= groups[a] != groups[b]
-            is_candidate &= tries_left[a] > 0
-            a = a[is_candidate]
-            b = b[is_candidate]
-            copies = _compare_pairs(parsed, parsed, a, b)
-            tries_left[a[~copies]] -= 1
-            _join(groups, a[copies], b[copies])
+    distinct = Hashes(b"".join(row_of))
+    undated = np.full(len(row_of), NO_MOMENT)
+    groups = link(Comparison([distinct.signs], distinct.distance, undated))
     numbers: dict[int, int] = {}
     return [numbers.setdefault(groups[row_of[value]], len(numbers)) for value in hashes]

@@ -1,24 +1,31 @@
 """Leaving out the copies of better hits."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from brgpu.errors import ImageError
-from brgpu.images.load import in_background, load_image, longest_side
-from brgpu.images.perceptual import are_copies, perceptual_hash
+from brgpu.images.grouping import Numbers
+from brgpu.images.perceptual import have_similar_signs
+from brgpu.images.video import SAMPLING_STEP
 from brgpu.kernels.inner import inner
 from brgpu.retrieval.hits import Hit
+from brgpu.retrieval.items import Items
+from brgpu.retrieval.search.copies import (
+    BARE_COSINE,
+    SAME_LENGTH,
+    Pictures,
+    Videos,
+    read_missing_hashes,
+)
 from brgpu.retrieval.search.snapshot import Snapshot
+from brgpu.retrieval.store.catalogue import Table
 
 #: From n and m hits to (n, m) flags that say which are alike.
 Alike = Callable[[Sequence[Hit], Sequence[Hit]], NDArray[np.bool_]]
 
 _BLOCK = 256
-_BARE_COSINE = 0.98  # bare vectors have no pixels to compare
 
 
 def fold(hits: Sequence[Hit], alike: Alike, marked: Sequence[Hit]) -> list[Hit]:
@@ -36,12 +43,12 @@ def fold(hits: Sequence[Hit], alike: Alike, marked: Sequence[Hit]) -> list[Hit]:
 
 
 def comparison(snapshot: Snapshot, choice: bool | float) -> Alike:
-    """The test that `fold=` asks for: True compares perceptual hashes, and a number is a cosine."""
+    """The test that `fold=` asks for: True is that of `copies.py`, and a number is a cosine."""
     if choice is not True:
         return _by_cosine(snapshot, choice)
     if not snapshot.store.meta["has_encoder"]:
-        return _by_cosine(snapshot, _BARE_COSINE)
-    return _Copies(snapshot)
+        return _by_cosine(snapshot, BARE_COSINE)
+    return _Copies(snapshot.items)
 
 
 def _by_cosine(snapshot: Snapshot, least: float) -> Alike:
@@ -52,46 +59,67 @@ def _by_cosine(snapshot: Snapshot, least: float) -> Alike:
     return alike
 
 
-def _hash_of_file(hit: Hit) -> bytes | None:
-    with suppress(ImageError):
-        return perceptual_hash(load_image(hit, longest_side(224)).to_pil())
-    return None
-
-
 class _Copies:
-    """Says which hits are copies. Where an earlier format stored no hash, the file is read."""
+    """Says which hits are copies: as pictures, or as one moment in two copies of a video."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._hashes: dict[str, bytes] = {}  # by key; empty for a file that cannot be read
+    def __init__(self, items: Items) -> None:
+        self._items = items
+        self._tables: dict[range, Table] = {}
+        self._hashed: set[range] = set()
 
-    def _look_up(self, hits: Sequence[Hit]) -> list[bytes]:
-        new = {hit.key: hit for hit in hits if hit.key not in self._hashes}
-        with self._snapshot.items.catalogue() as source:
-            self._hashes |= {key: source.picture(hit.id).hash or b"" for key, hit in new.items()}
-        lacking = [hit for key, hit in new.items() if not self._hashes[key]]
-        for hit, made in zip(lacking, in_background(_hash_of_file, lacking), strict=True):
-            self._hashes[hit.key] = made if isinstance(made, bytes) else b""
-        return [self._hashes[hit.key] for hit in hits]
+    def _read(self, ranges: Sequence[range]) -> Table:
+        """The pictures in these ranges of ids, one range after another, as they are stored."""
+        with self._items.catalogue() as source:
+            new = set(ranges) - self._tables.keys()
+            self._tables |= {ids: source.picture_table(ids) for ids in new}
+        return _joined([self._tables[ids] for ids in ranges])
+
+    def _read_hashed(self, ranges: Sequence[range]) -> Table:
+        """The same, with any missing hashes made from the files, once."""
+        if new := sorted(set(ranges) - self._hashed, key=lambda ids: ids.start):
+            table = self._read(new)
+            read_missing_hashes(table, self._items)
+            ends = np.cumsum([len(ids) for ids in new])
+            self._tables |= zip(new, np.split(table, ends[:-1]), strict=True)
+            self._hashed.update(new)
+        return _joined([self._tables[ids] for ids in ranges])
 
     def __call__(self, a: Sequence[Hit], b: Sequence[Hit]) -> NDArray[np.bool_]:
-        hashes_a = self._look_up(a)
-        hashes_b = self._look_up(b)
-        known = np.ix_([*map(bool, hashes_a)], [*map(bool, hashes_b)])
+        if not (a and b):
+            return np.zeros((len(a), len(b)), bool)
+        table = self._read_hashed([range(hit.id, hit.id + 1) for hit in (*a, *b)])
+        pictures = Pictures(table)
+        signs = pictures.hashes.signs
+        same_content = table["key"][: len(a), None] == table["key"][len(a) :]
+        is_similar = have_similar_signs(signs[: len(a)], signs[len(a) :])
+        rows, columns = np.nonzero(same_content | is_similar)
         copies = np.zeros((len(a), len(b)), bool)
-        copies[known] = are_copies([*filter(None, hashes_a)], [*filter(None, hashes_b)])
-        for i, j in zip(*copies.nonzero(), strict=True):
-            copies[i, j] = not _are_two_moments(a[i], b[j])
-        return copies | np.equal.outer(_keys(a), _keys(b))
+        copies[rows, columns] = np.isfinite(pictures.distance(rows, len(a) + columns))
+
+        times = table["time"]
+        same_time = np.abs(times[: len(a), None] - times[len(a) :]) <= SAMPLING_STEP / 2
+        rows, columns = np.nonzero(same_time & ~same_content & ~copies)
+        copies[rows, columns] = self._in_copies_of_a_video(table, rows, len(a) + columns)
+        return copies
+
+    def _in_copies_of_a_video(self, frames: Table, a: Numbers, b: Numbers) -> NDArray[np.bool_]:
+        """Whether the video of each frame `a[i]` was converted to or from that of `b[i]`."""
+        are_copies = np.zeros(len(a), bool)
+        if not len(a):
+            return are_copies
+        videos = [range(first, first + n) for first, n in frames[["first", "count"]].tolist()]
+        lengths = self._read([ids[-1:] for ids in videos])["stop"]
+        compared = np.flatnonzero(np.abs(lengths[a] - lengths[b]) <= SAME_LENGTH)
+        if len(compared):
+            ends = np.concatenate([a[compared], b[compared]])
+            _, one_each, numbers = np.unique(
+                frames["first"][ends], return_index=True, return_inverse=True
+            )
+            whole = Videos(self._read_hashed([videos[frame] for frame in ends[one_each]]))
+            are_copies[compared] = np.isfinite(whole.distance(*np.split(numbers, 2)))
+        return are_copies
 
 
-def _keys(hits: Sequence[Hit]) -> NDArray[np.str_]:
-    return np.array([hit.key for hit in hits], str)
-
-
-def _are_two_moments(a: Hit, b: Hit) -> bool:
-    """Whether pictures that look alike were taken apart, as in a burst or by a fixed camera."""
-    if a.content == b.content:
-        return a.time != b.time
-    dates = [hit.origin and hit.origin.record.taken for hit in (a, b)]
-    return all(dates) and dates[0] != dates[1]
+def _joined(tables: Sequence[Table]) -> Table:
+    """`np.concatenate`, which would spend most of its time on comparing the tables' columns."""
+    return np.frombuffer(bytearray().join(table.tobytes() for table in tables), tables[0].dtype)
