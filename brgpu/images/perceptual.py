@@ -47,6 +47,7 @@ _MOST_SIGNS_ALIGNED = 24  # if neither seems trimmed
 _MOST_SIGNS_UNTRIMMED = 20  # if their sizes show that neither is
 _MOST_SIGNS_MARKED = 14  # if one has a caption or a watermark
 _ROUNDING = 0.5  # grey levels: the most that rounding adds to the median difference between cells
+_MOST_SHIFTED = 50  # grey levels by which a trim may change a cell; one of 2% seldom reaches 40
 _NOISE = 3  # grey levels by which a cell differs between the frames of a still view
 _MOST_TRIM = 0.1  # the share of a side that a trim may take, as far as sizes can tell
 _BLOCK = 2048  # pairs that are compared at a time, which then stay in the processor's cache
@@ -139,7 +140,8 @@ def _edit_distance(
     same_colour = np.ptp(colours, axis=0).max(1) <= 3 + 0.15 * (tone + saturation) + trim
 
     clipping = tone[:, None] * np.square(cells / 128 - 1)  # at black and white, a curve fits badly
-    allowed = (2.3 + 0.2 * tone + 40 * trim)[:, None] + clipping
+    shifted = np.minimum(40 * trim, _MOST_SHIFTED)
+    allowed = (2.3 + 0.2 * tone + shifted)[:, None] + clipping
     unexplained = (errors > allowed) & (np.abs(change) > allowed)
     in_one_place = ~(unexplained[:, None] & ~_MARK_PLACES).any(2).all(1)
     # Where the middle is blank, writing at the edge is the picture's content, and not a mark.

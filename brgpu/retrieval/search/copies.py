@@ -11,7 +11,14 @@ import torch
 from numpy.typing import NDArray
 
 from brgpu.errors import ImageError
-from brgpu.images.grouping import NO_MOMENT, Comparison, Distances, Numbers, are_two_moments
+from brgpu.images.grouping import (
+    NO_MOMENT,
+    Comparison,
+    Distances,
+    Numbers,
+    are_two_moments,
+    differing_signs,
+)
 from brgpu.images.identity import load_identified
 from brgpu.images.load import in_background, load_image, longest_side
 from brgpu.images.perceptual import Hashes, may_be_trimmed, perceptual_hash
@@ -27,6 +34,7 @@ SAME_LENGTH = 0.5
 
 _PROBES = 12  # frames of each kind by which a video is compared with another
 _MOST_UNMATCHED = 2  # of those
+_SIGN_NOISE = 8  # signs in which the frames of a still view differ
 _MOVING = 3  # a video that shows this many things in turn is more than a still view
 
 log = logging.getLogger("brgpu")
@@ -93,35 +101,60 @@ class Videos:
         self._period = 4 * float(np.abs(frames["time"]).max(initial=0) + SAME_LENGTH)
         clock = frames["time"] + self._period * (is_first.cumsum() - 1)
         self._midpoints = (clock[:-1] + clock[1:]) / 2
+        self._motion = self._measure_motion()
 
-        later = np.flatnonzero(~is_first)
-        is_change = is_first.copy()
-        is_change[later] = np.isinf(self._hashes.distance(later - 1, later))
-        changes = np.flatnonzero(is_change)
-        bounds = changes.searchsorted([*self._firsts, len(frames)])
-        change_counts = np.diff(bounds)
         steps = (np.arange(_PROBES) + 0.5) / _PROBES
         videos = np.arange(len(self._firsts))
         self._even = self._nearest(videos[:, None], self._lengths[:, None] * steps)
+        changes = self._find_changes()
+        bounds = changes.searchsorted(np.append(self._firsts, len(frames)))
+        change_counts = np.diff(bounds)
         self._changes = changes[bounds[:-1, None] + (change_counts[:, None] * steps).astype(int)]
 
         dates = frames["taken"][self._firsts].astype(np.int64)
         self._moments = np.where(change_counts < _MOVING, dates, NO_MOMENT)
+
+    def _measure_motion(self) -> Numbers:
+        """The signs in which each frame differs from the more similar of its neighbours, if any."""
+        signs = self._hashes.signs
+        from_previous = differing_signs(signs, np.roll(signs, 1, axis=0)).astype(np.int64)
+        to_next = np.roll(from_previous, -1)
+        from_previous[self._firsts] = to_next[self._firsts]
+        to_next[self._lasts] = from_previous[self._lasts]
+        motion = np.minimum(from_previous, to_next)
+        motion[self._firsts[self._firsts == self._lasts]] = 0
+        return motion
+
+    def _find_changes(self) -> Numbers:
+        """The first frame of each video, and the frames that are no copy of the one before."""
+        frames = np.arange(len(self._frames))
+        is_change = np.isinf(self._hashes.distance(frames - 1, frames))
+        is_change[self._firsts] = True
+        return frames[is_change]
 
     def _nearest(self, videos: Numbers, times: NDArray[np.float64]) -> Numbers:
         """The frame of each video that is nearest to each time."""
         frames = self._midpoints.searchsorted(times + self._period * videos)
         return frames.clip(self._firsts[videos], self._lasts[videos])
 
+    def _show_the_same(self, ours: Numbers, theirs: Numbers) -> NDArray[np.bool_]:
+        """Compare frames that may have been sampled an instant apart.
+
+        That looks like a trim, whatever their sizes. Where things move fast, it is enough that
+        theirs is far more like ours than the frames before and after ours are.
+        """
+        signs = self._hashes.signs
+        differing = differing_signs(signs[ours], signs[theirs]).astype(np.int64)
+        is_match = 2 * differing + _SIGN_NOISE <= self._motion[ours]
+        is_match[~is_match] = np.isfinite(self._hashes.distance(ours[~is_match], theirs[~is_match]))
+        return is_match & self._frames["hashed"][ours] & self._frames["hashed"][theirs]
+
     def _unmatched(self, a: Numbers, b: Numbers) -> Numbers:
         """How many probes of one kind, at most, each video `a[i]` has that `b[i]` does not show."""
         probes = np.stack([self._even[a], self._changes[a]], 1)  # (n, 2, _PROBES)
         others = self._nearest(b[:, None, None], self._frames["time"][probes])
         pairs, places = np.unique(probes * len(self._frames) + others, return_inverse=True)
-        ours, theirs = np.divmod(pairs, len(self._frames))
-        # They may be caught an instant apart, which looks like a trim whatever their sizes.
-        is_match = np.isfinite(self._hashes.distance(ours, theirs))
-        is_match &= self._frames["hashed"][ours] & self._frames["hashed"][theirs]
+        is_match = self._show_the_same(*np.divmod(pairs, len(self._frames)))
         return (~is_match[places.reshape(probes.shape)]).sum(2).max(1)
 
     def distance(self, a: Numbers, b: Numbers) -> Distances:
