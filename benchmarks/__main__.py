@@ -23,11 +23,21 @@ JOBS = {
     "detection": "detection",
     **dict.fromkeys(["search", "scale"], "search"),
     **dict.fromkeys(["details", "regions"], "regions"),
+    "answers": "answers",
+    "duplicates": "duplicates",
+    "page": "page",
     "neural": "neural",
     "cold": "commands",
     **dict.fromkeys(["video", "export", "archive"], "archive"),
 }
-LONG = ("scale", "archive", "regions")  # run only when they are named
+LONG = (
+    "scale",
+    "archive",
+    "regions",
+    "answers",
+    "duplicates",
+    "page",
+)  # run only when they are named
 
 
 def run(names, device):

@@ -17,6 +17,7 @@ if not os.path.isdir(os.path.join(__path__[0], "kernels")):
 _HOMES = {
     "BrgpuError": "errors",
     "Concept": "retrieval.concept",
+    "Count": "retrieval.answers.count",
     "Crop": "images.load",
     "Dataset": "datasets.dataset",
     "DenseSIFT": "features.sift",
@@ -31,6 +32,7 @@ _HOMES = {
     "Index": "retrieval.index",
     "Report": "retrieval.ingest.files",
     "Sense": "retrieval.learn.senses",
+    "Tags": "retrieval.answers.tags",
     "TorchEncoder": "encoding.custom",
     "chi2_kernel": "kernels.chi2",
 }
@@ -49,6 +51,8 @@ if TYPE_CHECKING:
     from brgpu.features.sift import DenseSIFT as DenseSIFT
     from brgpu.images.load import Crop as Crop
     from brgpu.kernels.chi2 import chi2_kernel as chi2_kernel
+    from brgpu.retrieval.answers.count import Count as Count
+    from brgpu.retrieval.answers.tags import Tags as Tags
     from brgpu.retrieval.concept import Concept as Concept
     from brgpu.retrieval.hits import Hit as Hit
     from brgpu.retrieval.hits import Hits as Hits

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from brgpu.app import demo, detection, reports, retrieval, serve, upgrade
+from brgpu.app import demo, detection, duplicates, reports, retrieval, serve, tag, upgrade
 from brgpu.app.common import printable
 from brgpu.errors import BrgpuError
 
@@ -21,6 +21,8 @@ app = typer.Typer(
 for command in (
     retrieval.index,
     retrieval.search,
+    tag.tag,
+    duplicates.duplicates,
     upgrade.upgrade,
     serve.serve,
     detection.train,

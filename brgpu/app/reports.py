@@ -42,12 +42,15 @@ def reproduce(
             "words",
             "objects",
             "proposer",
+            "answers",
+            "calibration",
+            "duplicates",
         ],
         Argument(
             help="The default detector; Branch&Rank's Table 2 with Figures 14-15, "
             "or its Figures 10-13; "
             "VISOR's Tables 1-4 and Figure 2; search by words; boxes from words; "
-            "or the shipped proposer."
+            "the shipped proposer; probabilities and counts; the shipped calibration; or copies."
         ),
     ],
     voc: Annotated[Path, Option(help="The VOC 2007 folder.")],
@@ -68,11 +71,14 @@ def reproduce(
         Path | None, Option(help="visor: a folder of negatives from elsewhere.")
     ] = None,
     coco_dev: Annotated[
-        Path | None, Option(help="objects, proposer: a COCO JSON file to learn from.")
+        Path | None,
+        Option(help="objects, proposer, answers, calibration: a COCO JSON file to learn from."),
     ] = None,
-    coco_test: Annotated[Path | None, Option(help="objects: a COCO JSON file to score on.")] = None,
+    coco_test: Annotated[
+        Path | None, Option(help="objects, answers: a COCO JSON file to score on.")
+    ] = None,
     other: Annotated[
-        list[Path] | None, Option(help="objects: a further dataset to score on.")
+        list[Path] | None, Option(help="objects, answers, duplicates: a further dataset.")
     ] = None,
     device: DeviceName = None,
 ) -> None:

@@ -1,9 +1,7 @@
 """`brgpu index` and `brgpu search`."""
 
-import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -20,10 +18,11 @@ from brgpu.app.common import (
     speaks,
     under_torchrun,
 )
+from brgpu.app.evidence import Evidence, Mark, cropped
+from brgpu.app.filters import FILTERS, Colours, Folders, Media, Taken, Within, filters
 from brgpu.errors import BrgpuError
 
 _QUERY = "Query"
-_FILTERS = "Filters"
 _OUTPUT = "Output"
 
 
@@ -76,73 +75,6 @@ def index(
     )
 
 
-def _cropped(like: list[Path], crop: str | None) -> list[Any]:
-    if crop is None:
-        return like
-    try:
-        (image,) = like
-        x0, y0, x1, y1 = map(int, crop.split(","))
-    except ValueError:
-        raise BadParameter(
-            "--crop takes x0,y0,x1,y1 in whole pixels, and exactly one --like."
-        ) from None
-    return [brgpu.Crop(image, (x0, y0, x1, y1))]
-
-
-class _Mark(NamedTuple):
-    """A picture's id and, if the mark is on one of its objects, that one's number."""
-
-    item: int
-    region: int | None
-
-    @classmethod
-    def parse(cls, text: str) -> "_Mark":
-        if not (match := re.fullmatch(r"(-?[0-9]{1,18})(?::([0-9]{1,3}))?", text.strip())):
-            raise BadParameter(
-                f"A mark is an id as search prints it, such as 8 or 8:3, not {text}."
-            )
-        return cls(int(match[1]), None if match[2] is None else int(match[2]))
-
-    def example(self, index: "brgpu.Index") -> "int | brgpu.Hit":
-        if self.region is None:
-            return self.item
-        objects = index.objects(self.item)
-        if self.region >= len(objects):
-            raise BrgpuError(f"Item {self.item} has no object {self.region}.")
-        return objects[self.region]
-
-
-@dataclass(frozen=True)
-class _Evidence:
-    """What the options of `brgpu search` say about the thing to look for."""
-
-    text: str | None
-    like: list[Any]
-    unlike: list[Path]
-    right: list[_Mark]
-    wrong: list[_Mark]
-    web: str | None
-    saved: Path | None
-    pool: Path | None
-
-    def concept(self, index: "brgpu.Index") -> "brgpu.Concept":
-        """Learn from the words and examples, or load what was saved; then add the marks."""
-        right: list[Any] = [mark.example(index) for mark in self.right]
-        wrong: list[Any] = [mark.example(index) for mark in self.wrong]
-        if self.saved:
-            concept = brgpu.Concept.load(self.saved)
-            right = [*self.like, *right]
-            wrong = [*self.unlike, *wrong]
-        elif self.text is None and not self.like:  # the right marks are the only examples
-            concept = index.learn(None, right, self.unlike, web=self.web, pool=self.pool)
-            right = []
-        else:
-            concept = index.learn(self.text, self.like, self.unlike, web=self.web, pool=self.pool)
-        if right or wrong or (self.saved and self.pool):
-            concept = index.refine(concept, right, wrong, pool=self.pool)
-        return concept
-
-
 def _print_senses(senses: list["brgpu.Sense"], as_json: bool) -> None:
     numbered = list(enumerate((sense.hits for sense in senses), 1))
     if as_json:
@@ -152,11 +84,18 @@ def _print_senses(senses: list["brgpu.Sense"], as_json: bool) -> None:
         _print_hits(hits, f"sense {number}")
 
 
-def _print_hits(hits: "brgpu.Hits", *prefix: object) -> None:
+def _print_count(count: "brgpu.Count", as_json: bool) -> None:
+    if as_json:
+        print_json(vars(count))
+    else:
+        print_row(count.estimate, count.low, count.high)
+
+
+def _print_hits(hits: "brgpu.Hits", *prefix: object, by_probability: bool = False) -> None:
     for hit in hits:
         print_row(
             *prefix,
-            f"{hit.score:.4f}",
+            f"{hit.probability if by_probability else hit.score:.4f}",
             hit.id if hit.region is None else f"{hit.id}:{hit.region}",
             hit.path or "",
             *(hit.box if hit.box and hit.region is not None else []),
@@ -172,6 +111,15 @@ def search(
     ] = None,
     unlike: Annotated[
         list[Path] | None, _option(_QUERY, "A picture of what is not wanted.")
+    ] = None,
+    without: Annotated[
+        list[str] | None,
+        _option(
+            _QUERY, "Words, a picture or a saved concept: what must not be in the picture too."
+        ),
+    ] = None,
+    example_weight: Annotated[
+        float | None, _option(_QUERY, "The share of --like beside the words, from 0 to 1.")
     ] = None,
     crop: Annotated[str | None, _option(_QUERY, "Use only x0,y0,x1,y1 of the one example.")] = None,
     right: Annotated[
@@ -194,13 +142,12 @@ def search(
     instance: Annotated[
         bool, _option(_QUERY, "Find this very object, checked by geometry.", "--instance")
     ] = False,
-    folder: Annotated[list[Path] | None, _option(_FILTERS, "Only items in this folder.")] = None,
-    media: Annotated[str | None, _option(_FILTERS, "Only photo or video.")] = None,
-    colour: Annotated[
-        list[str] | None,
-        _option(_FILTERS, "Only pictures with this colour.", "--colour", "--color"),
-    ] = None,
-    fold: Annotated[bool, _option(_FILTERS, "Leave out copies of better hits.", "--fold")] = False,
+    folder: Folders = None,
+    media: Media = None,
+    colour: Colours = None,
+    taken: Taken = None,
+    within: Within = None,
+    fold: Annotated[bool, _option(FILTERS, "Leave out copies of better hits.", "--fold")] = False,
     k: Annotated[int, Option("-k", min=1, help="How many hits.")] = 20,
     objects: Annotated[
         bool, Option("--objects", help="List objects, with x0, y0, x1 and y1 after the path.")
@@ -208,11 +155,22 @@ def search(
     exact: Annotated[
         bool, Option("--exact", help="Score every item, without the cascade.")
     ] = False,
+    matches: Annotated[
+        bool,
+        _option(_OUTPUT, "List every likely hit, with its probability for a score.", "--matches"),
+    ] = False,
+    min_probability: Annotated[
+        float | None, _option(_OUTPUT, "As --matches, from this probability and not from 0.5.")
+    ] = None,
+    count: Annotated[
+        bool, _option(_OUTPUT, "Print how many match: an estimate, and a 90% interval.", "--count")
+    ] = False,
     senses: Annotated[
         bool, _option(_OUTPUT, "List the query's meanings, with five hits each.", "--senses")
     ] = False,
     suggest: Annotated[
-        bool, _option(_OUTPUT, "List the items most worth marking.", "--suggest")
+        bool,
+        _option(_OUTPUT, "List the items most worth marking, also for a --count.", "--suggest"),
     ] = False,
     sheet: Annotated[Path | None, _option(_OUTPUT, "Draw the hits in this .png or .jpg.")] = None,
     export: Annotated[
@@ -226,14 +184,19 @@ def search(
     """Search by words, examples and marks. Prints score, id, path and, in a video, time."""
     if text is None and not (like or right or concept):
         raise BadParameter("Give words, --like, --right or --concept.")
-    if concept and (text is not None or web):
+    if concept and (text is not None or web or without or example_weight is not None):
         raise BadParameter("A saved concept has its own words; add only examples and marks.")
-    right_marks = [_Mark.parse(mark) for mark in right or []]
-    wrong_marks = [_Mark.parse(mark) for mark in wrong or []]
+    matches = matches or min_probability is not None
+    if matches and (count or suggest or senses or instance):
+        raise BadParameter("--matches goes with none of --count, --suggest, --senses, --instance.")
+    if count and (objects or fold or senses or instance or ((sheet or export) and not suggest)):
+        raise BadParameter("--count counts pictures; it takes a query and filters, but not --fold.")
+    right_marks = [Mark.parse(mark) for mark in right or []]
+    wrong_marks = [Mark.parse(mark) for mark in wrong or []]
     other_query = any(
         [text, unlike, right, wrong, concept, sense, senses, suggest, save, web, pool, objects]
     )
-    if instance and (other_query or not like):
+    if instance and (other_query or without or example_weight is not None or not like):
         raise BadParameter("--instance takes --like, and no other query.")
     from brgpu.pictures.save import check_picture
     from brgpu.retrieval.export import checked_kind
@@ -246,21 +209,24 @@ def search(
     if save and save != concept:
         check_file(save, force)
     opened = open_index(index, device)
-    examples = _cropped(like or [], crop)
-    options: dict[str, Any] = {
-        "objects": objects,
-        "exact": exact,
-        "folder": folder,
-        "media": media,
-        "colour": colour,
-        "fold": fold,
-    }
+    examples = cropped(like or [], crop)
+    chosen = filters(folder, media, colour, taken, within)
+    options: dict[str, Any] = chosen | {"objects": objects, "exact": exact, "fold": fold}
     meanings = []
     if instance:
         hits = opened.find_instance(examples, k, **options)
     else:
-        evidence = _Evidence(
-            text, examples, unlike or [], right_marks, wrong_marks, web, concept, pool
+        evidence = Evidence(
+            text,
+            examples,
+            unlike or [],
+            without or [],
+            example_weight,
+            right_marks,
+            wrong_marks,
+            web,
+            concept,
+            pool,
         )
         query = evidence.concept(opened)
         if senses or sense is not None:
@@ -273,6 +239,15 @@ def search(
             query.save(save)
         if senses:
             hits = brgpu.Hits(hit for meaning in meanings for hit in meaning.hits)
+        elif count and suggest:
+            hits = opened.suggest(query, k, purpose="count", **chosen)
+        elif count:
+            _print_count(opened.count(query, **chosen), as_json)
+            return
+        elif matches:
+            hits = opened.matches(
+                query, 0.5 if min_probability is None else min_probability, **options
+            )
         elif suggest:
             hits = opened.suggest(query, k, **options)
         else:
@@ -284,4 +259,4 @@ def search(
     elif as_json:
         print_json(hits.records())
     else:
-        _print_hits(hits)
+        _print_hits(hits, by_probability=matches)

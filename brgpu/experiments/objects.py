@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from brgpu.boxes import box_area
+from brgpu.boxes import box_area, box_iou
 from brgpu.datasets.dataset import Dataset
 from brgpu.detection.results import Detections
 from brgpu.experiments.categories import class_signs
@@ -28,6 +28,7 @@ from brgpu.progress import progress
 from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.hits import Hit, Hits
 from brgpu.retrieval.index import Index
+from brgpu.retrieval.ingest.building import DEFAULT_ENCODER
 
 _LEAST_PHOTOS = 5  # of a class, for it to be scored
 _SMALL = 0.01  # of a photo's area
@@ -36,14 +37,17 @@ _OBJECTS_A_PHOTO = 4  # on average, in the ranking that is scored
 
 
 class Labelled:
-    """An index of a dataset's photos, kept in the study's folder so that a run resumes."""
+    """An index of a dataset's photos, kept beside the study's folder for other runs to share."""
 
-    def __init__(self, data: Dataset, name: str, detail: str, study: Study) -> None:
+    def __init__(
+        self, data: Dataset, name: str, detail: str, study: Study, encoder: str = DEFAULT_ENCODER
+    ) -> None:
         self.data = data
         paths = [str(Path(str(image)).absolute()) for image in data.images]
         self._rows = {path: row for row, path in enumerate(paths)}
-        folder = study.out / f"{name}-{detail}-{len(data)}.brgpu"
-        self.index = Index.build(paths, folder, detail=detail, device=study.device)  # type: ignore[arg-type]
+        kind = detail if encoder == DEFAULT_ENCODER else encoder
+        folder = study.out.with_name("indexes") / f"{name}-{kind}-{len(data)}.brgpu"
+        self.index = Index.build(paths, folder, encoder=encoder, detail=detail, device=study.device)  # type: ignore[arg-type]
 
     def row(self, hit: Hit) -> int:
         """The place of a hit's photo in the dataset."""
@@ -73,6 +77,12 @@ class Labelled:
             name
         ]
 
+    def is_right(self, hit: Hit, name: str) -> bool:
+        """Whether a hit's box fits one of a class's objects."""
+        entry = self.data.entries[self.row(hit)]
+        truth = entry.boxes[[label == name for label in entry.names]].view(-1, 4)
+        return bool((box_iou(torch.tensor([hit.box]), truth) >= 0.5).any())
+
     def box_ap(self, concept: Concept, name: str, without: Collection[int] = ()) -> float:
         """AP of a concept's objects, in all photos but some. It is NaN if those show none."""
         objects = self.index.search(concept, _OBJECTS_A_PHOTO * len(self.data), objects=True)
@@ -86,7 +96,8 @@ def _detections(objects: Sequence[Hit], name: str) -> Detections:
     return Detections(boxes, scores, [name] * len(objects), 0, scores.long())
 
 
-def _ap(right: np.ndarray, metric: str = "voc10") -> float:
+def ranking_ap(right: np.ndarray, metric: str = "voc10") -> float:
+    """The AP of a ranking of all photos, given whether each is right."""
     return average_precision(right, int(right.sum()), metric)
 
 
@@ -95,7 +106,8 @@ def _mean(values: Collection[float]) -> float | None:
     return percent(known) if known else None
 
 
-def _scored_classes(data: Dataset, study: Study) -> list[str]:
+def scored_classes(data: Dataset, study: Study) -> list[str]:
+    """Those that enough photos show or, in a quick run, the commonest two."""
     photos = {name: sum(name in labels for labels in data.labels) for name in data.classes}
     if study.quick:
         return sorted(photos, key=lambda name: -photos[name])[:2]
@@ -109,25 +121,20 @@ def _from_words(photos: Labelled, classes: Sequence[str]) -> list[float | None]:
         concept = photos.index.learn(SPELT.get(name, name))
         largest = photos.largest(name)[photos.ranking(concept)]
         if not largest.all():  # a class that every photo shows tells nothing
-            pictures.append(_ap(largest > 0))
+            pictures.append(ranking_ap(largest > 0))
         if ((largest > 0) & (largest < _SMALL)).sum() >= _LEAST_PHOTOS:
-            small.append(_ap(largest[largest < _SMALL] > 0))
+            small.append(ranking_ap(largest[largest < _SMALL] > 0))
         if photos.index.detail != "low":
             boxes[name] = photos.box_ap(concept, name)
     untaught = [boxes[name] for name in UNTAUGHT & boxes.keys()]
     return [_mean(values) for values in (pictures, small, boxes.values(), untaught)]
 
 
-def _is_right(photos: Labelled, hit: Hit, name: str) -> bool:
-    ranked = photos.matched([hit], name, [photos.row(hit)])
-    return bool(ranked and ranked.correct.any())
-
-
 def _with_marks(photos: Labelled, name: str, choose: Callable[..., Hits]) -> tuple[float, float]:
     """AP of boxes in the unmarked photos, before and after the marks."""
     concept = photos.index.learn(name)
     marked = choose(concept, _MARKS, objects=True)
-    right = np.array([_is_right(photos, hit, name) for hit in marked])
+    right = np.array([photos.is_right(hit, name) for hit in marked])
     refined = photos.index.refine(concept, marked[right], marked[~right])
     without = set(map(photos.row, marked))
     return photos.box_ap(concept, name, without), photos.box_ap(refined, name, without)
@@ -182,14 +189,14 @@ def _on_voc(study: Study) -> list[list[object]]:
         }
         for label, learn in learners.items():
             signs = test_signs[test.ranking(learn()), column].numpy()
-            table.setdefault(label, []).append(_ap(signs[signs != 0] > 0, "voc07"))
+            table.setdefault(label, []).append(ranking_ap(signs[signs != 0] > 0, "voc07"))
     return [[label, percent(values)] for label, values in table.items()]
 
 
 def run(study: Study) -> None:
     """Write the tables of words, of marks and examples, of VOC, and of any other datasets."""
     coco = study.coco("test")
-    classes = _scored_classes(coco, study)
+    classes = scored_classes(coco, study)
     caveat = "A quick run, not to be quoted. " if study.quick else ""
     note = f"{caveat}{len(coco):,} COCO photos and {len(classes)} classes; AP on all points."
     header = ["detail", "pictures", "small", "boxes", "boxes, untaught classes"]
@@ -210,7 +217,7 @@ def run(study: Study) -> None:
         data = Dataset.resolve(path, None, training=False)
         for detail in ("normal", "high"):
             photos = Labelled(data, path.resolve().parent.name + "-" + path.stem, detail, study)
-            pictures, _, boxes, _ = _from_words(photos, _scored_classes(data, study))
+            pictures, _, boxes, _ = _from_words(photos, scored_classes(data, study))
             rows.append([path.name, len(data), detail, pictures, boxes])
     if rows:
         header = ["dataset", "photos", "detail", "pictures", "boxes"]

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from numbers import Integral, Number
+from datetime import date
+from numbers import Integral, Number, Real
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -27,21 +28,45 @@ ItemsLike = Hit | int | Iterable[Hit | int] | Tensor
 KeysLike = str | Hit | Iterable[str | Hit]
 PathsLike = PathLike | Iterable[PathLike]
 Matrix = Tensor | NDArray[np.generic] | Sequence[Sequence[float]]
+#: A year, month, day or time, or the first and the last of a range, of which either may be None.
+Dates = str | date | tuple[str | date | None, str | date | None]
+#: One or many of: words, concepts, and pictures. A string is always words.
+Unwanted = Concept | str | ImageLike | int | Iterable[Concept | str | ImageLike | int]
 Media = Literal["photo", "video"]
 Solver = Literal["dual", "sgd"]
 
 
-class SearchOptions(TypedDict, total=False):
+class Filters(TypedDict, total=False):
+    """The options of `Index.search` that choose part of the collection."""
+
+    folder: PathsLike | None
+    media: Media | None
+    colour: str | Iterable[str] | None
+    taken: Dates | None
+    within: ItemsLike | PathsLike | None
+
+
+class SearchOptions(Filters, total=False):
     """The options of `Index.search`, for the methods that pass them on."""
 
     objects: bool
     exact: bool
-    folder: PathsLike | None
-    media: Media | None
-    colour: str | Iterable[str] | None
-    within: ItemsLike | None
     fold: bool | float
     after: Hit | None
+
+
+def check_options(given: Iterable[str], kind: type[Filters]) -> None:
+    """Refuse an option that a method does not take."""
+    if unknown := [name for name in given if name not in kind.__annotations__]:
+        known = ", ".join(kind.__annotations__)
+        raise BrgpuError(f"There is no option {unknown[0]}= here; choose from {known}.")
+
+
+def check_share(name: str, value: object) -> float:
+    """`value` as a float from 0 to 1, or an error that names the argument."""
+    if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise BrgpuError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
 
 
 def as_id(value: object) -> int | None:

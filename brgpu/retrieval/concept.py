@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.retrieval.evidence import Evidence, Place, same_vectors
@@ -19,7 +20,7 @@ _PARTS: dict[str, type[TaughtRegions | RegionWeights]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Concept:
     """What `Index.learn` returns. A whole picture scores <weights, vector> + bias.
 
@@ -40,6 +41,10 @@ class Concept:
         positive_places, negative_places: For each of those, its `Place` if it has one.
         regions: The objects that were marked, and a region for each picture that was.
         region_weights: What scores regions, once it has been learned on an index that has them.
+        wrong_by_mark: (m,) bool, as `by_mark` for the negatives. None means all.
+        start: The weights that it had before its first mark, as a concept with no examples.
+        example_weight: As given to `Index.learn`.
+        without: The concepts of what is not wanted in the same picture.
     """
 
     encoder: str
@@ -55,6 +60,10 @@ class Concept:
     negative_places: Sequence[Place | None] = ()
     regions: TaughtRegions | None = None
     region_weights: RegionWeights | None = None
+    wrong_by_mark: Tensor | None = None
+    start: "Concept | None" = None
+    example_weight: float | None = None
+    without: Sequence["Concept"] = ()
 
     @classmethod
     def blank(cls, encoder: str, text: str | None, prior: Tensor) -> "Concept":
@@ -70,6 +79,17 @@ class Concept:
         return cls(encoder, text, prior, none, none, none[:, 0].bool(), none.sum(0))
 
     @property
+    def wrong_marks(self) -> Tensor:
+        """(m,) bool, which negatives were marked among hits, and not given as examples."""
+        if self.wrong_by_mark is None:
+            return self.by_mark.new_ones(len(self.negatives))
+        return self.wrong_by_mark
+
+    def _weights_alone(self) -> "Concept":
+        blank = self.blank(self.encoder, None, self.prior[:0])
+        return replace(blank, weights=self.weights, region_weights=self.region_weights)
+
+    @property
     def _wrong_objects(self) -> int:
         taught = self.regions
         return sum(map(bool, taught.keep(taught.boxed & ~taught.right).places)) if taught else 0
@@ -81,7 +101,8 @@ class Concept:
 
     def __repr__(self) -> str:
         marks = f"{len(self.positives)} right, {len(self.negatives) + self._wrong_objects} wrong"
-        return f"Concept({self.text!r}, {marks}, {self.encoder})"
+        unwanted = "".join(f" without {other.text or 'pictures'!r}" for other in self.without)
+        return f"Concept({self.text!r}{unwanted}, {marks}, {self.encoder})"
 
     def to(self, device: torch.device) -> "Concept":
         """Move the vectors of its words, examples and marks, and its weights.
@@ -123,7 +144,7 @@ class Concept:
 
         Args:
             right, wrong: (n, D) and (m, D) vectors. A later mark wins, and `wrong` is the latest.
-            on_hits: Whether `right` was marked among hits, and not given as examples.
+            on_hits: Whether they were marked among hits, and not given as examples.
 
         Returns:
             A new concept, which still has the old weights.
@@ -136,16 +157,19 @@ class Concept:
         right = right.keep(~right.clashes_with(wrong))
         kept = ~(positives.clashes_with(wrong) | same_vectors(positives.vectors, right.vectors))
         positives = positives.keep(kept).join(right)
-        negatives = negatives.keep(~negatives.clashes_with(right))
-        negatives = negatives.keep(~_repeated(negatives, wrong)).join(wrong)
-        by_mark = [self.by_mark.to(device)[kept], kept.new_full((len(right.vectors),), on_hits)]
+        kept_wrong = ~(negatives.clashes_with(right) | _repeated(negatives, wrong))
+        negatives = negatives.keep(kept_wrong).join(wrong)
         return replace(
             self,
             positives=positives.vectors,
             positive_places=tuple(positives.places),
-            by_mark=torch.cat(by_mark),
+            by_mark=F.pad(self.by_mark.to(device)[kept], (0, len(right.vectors)), value=on_hits),
             negatives=negatives.vectors,
             negative_places=tuple(negatives.places),
+            wrong_by_mark=F.pad(
+                self.wrong_marks.to(device)[kept_wrong], (0, len(wrong.vectors)), value=on_hits
+            ),
+            start=(self.start or self._weights_alone()) if on_hits else None,
         )
 
     def save(self, path: PathLike) -> None:
@@ -154,13 +178,35 @@ class Concept:
         Args:
             path: Where to. If a file is there, it is replaced only if it is another concept.
         """
-        tensors = {k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
-        settings = {k: v for k, v in vars(self).items() if k not in tensors and k not in _PARTS}
-        bundle = Bundle(settings, tensors)
+        self._bundle().cloned().save(path, "concept")
+
+    def _bundle(self) -> Bundle:
+        tensors = {k: v for k, v in vars(self).items() if isinstance(v, Tensor)}
+        nested = {*tensors, *_PARTS, "start"}
+        settings = {name: value for name, value in vars(self).items() if name not in nested}
+        bundle = Bundle(settings | {"without": len(self.without)}, tensors)
         for name in _PARTS:
             if part := getattr(self, name):
                 bundle.put(name, part.bundle())
-        bundle.save(path, "concept")
+        if self.start:
+            bundle.put("start", self.start._bundle())
+        for number, other in enumerate(self.without):
+            bundle.put(f"without-{number}", other._bundle())
+        return bundle
+
+    @classmethod
+    def _from_bundle(cls, bundle: Bundle) -> "Concept":
+        own_tensors = {name: value for name, value in bundle.tensors.items() if "." not in name}
+        fields: dict[str, Any] = bundle.settings | own_tensors
+        for name in _PARTS.keys() & fields.keys():
+            fields[name] = _PARTS[name].from_bundle(bundle.part(name))
+        for name in ("positive_places", "negative_places"):  # format version 1 has none
+            fields[name] = tuple(place and Place(*place) for place in fields.get(name, ()))
+        if "start" in fields:
+            fields["start"] = cls._from_bundle(bundle.part("start"))
+        names = [f"without-{number}" for number in range(fields.get("without", 0))]
+        fields["without"] = tuple(cls._from_bundle(bundle.part(name)) for name in names)
+        return cls(**{name: value for name, value in fields.items() if name not in names})
 
     @classmethod
     def load(cls, path: PathLike) -> "Concept":
@@ -173,13 +219,7 @@ class Concept:
             The concept, with its tensors on the CPU.
         """
         with Bundle.opened(path, "concept") as bundle:
-            own_tensors = {name: value for name, value in bundle.tensors.items() if "." not in name}
-            fields: dict[str, Any] = bundle.settings | own_tensors
-            for name in _PARTS.keys() & fields.keys():
-                fields[name] = _PARTS[name].from_bundle(bundle.part(name))
-            for name in ("positive_places", "negative_places"):  # format version 1 has none
-                fields[name] = tuple(place and Place(*place) for place in fields.get(name, ()))
-            return cls(**fields)
+            return cls._from_bundle(bundle)
 
 
 def _earlier(vectors: Tensor, places: Sequence[Place | None]) -> Evidence:

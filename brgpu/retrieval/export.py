@@ -3,7 +3,8 @@
 import csv
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,24 +39,37 @@ def _as_text(value: Any) -> Any:
     )
 
 
-def _cells(row: dict[str, Any]) -> dict[str, Any]:
-    """A record as CSV has it, with a column for each side of its box."""
-    cells = {name: _as_text(value) for name, value in row.items() if name != "box"}
-    return cells | dict(zip(("x0", "y0", "x1", "y1"), row.get("box", ()), strict=False))
+def check_table(target: PathLike, force: bool) -> None:
+    """Refuse a target that is taken, or that is not named as a table."""
+    if not is_path(target) or _KINDS.get(Path(target).suffix.lower()) != "table":
+        raise BrgpuError(f"A table is written to a .csv or a .json file, not to {target}.")
+    check_file(Path(target), force)
 
 
-def write_table(rows: list[dict[str, Any]], target: PathLike) -> None:
-    """CSV or JSON, by the suffix. A path that is not UTF-8 keeps its bytes."""
-    with replacing(target) as temporary:
-        if Path(target).suffix.lower() == ".json":
-            temporary.write_text(json.dumps(rows, indent=1))
-            return
-        with temporary.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-            cells = [_cells(row) for row in rows]
-            columns = dict.fromkeys(name for row in cells for name in row)
-            writer = csv.DictWriter(file, columns or ("path", "score", "time"))
-            writer.writeheader()
-            writer.writerows(cells)
+def flattened(record: dict[str, Any]) -> dict[str, Any]:
+    """A record with a column for each side of its box."""
+    cells = {name: value for name, value in record.items() if name != "box"}
+    return cells | dict(zip(("x0", "y0", "x1", "y1"), record.get("box", ()), strict=False))
+
+
+def write_csv(columns: Iterable[str], rows: Iterable[Iterable[Any]], target: PathLike) -> None:
+    """A path that is not UTF-8 keeps its bytes."""
+    with (
+        replacing(target) as temporary,
+        temporary.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
+    ):
+        csv.writer(file).writerows(map(_as_text, row) for row in chain([columns], rows))
+
+
+def write_table(records: list[dict[str, Any]], target: PathLike) -> None:
+    """CSV or JSON, by the suffix."""
+    if Path(target).suffix.lower() == ".json":
+        with replacing(target) as temporary:
+            temporary.write_text(json.dumps(records, indent=1))
+        return
+    rows = [flattened(record) for record in records]
+    columns = dict.fromkeys(name for row in rows for name in row) or ("path", "score", "time")
+    write_csv(columns, (map(row.get, columns) for row in rows), target)
 
 
 def copy_files(hits: Sequence[Any], target: PathLike) -> None:

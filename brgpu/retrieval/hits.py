@@ -1,10 +1,11 @@
 """Search results."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import torch
 from PIL.Image import Image
@@ -18,6 +19,9 @@ from brgpu.retrieval import export
 from brgpu.retrieval.store.checks import locate
 from brgpu.retrieval.store.records import Record
 from brgpu.storage.atomic import PathLike
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _SHOWN = 50  # tiles in a notebook
 
@@ -51,6 +55,8 @@ class Hit:
         box: From a search of an index with regions, where the thing is: x0, y0, x1, y1 in pixels
             of the upright original. For a picture it is that of its best object.
         region: If the hit is one object, and not its whole picture, its number in that picture.
+        probability: From a search for a concept, the chance from 0 to 1 that it is right. It rises
+            with the score, and is 1 for what was marked right.
     """
 
     id: int
@@ -64,6 +70,7 @@ class Hit:
     is_run: bool = field(default=False, repr=False, compare=False)
     box: tuple[float, float, float, float] | None = None
     region: int | None = None
+    probability: float | None = field(default=None, compare=False)
 
     def __fspath__(self) -> str:
         if self.path is None:
@@ -82,10 +89,11 @@ class Hit:
 
     @property
     def caption(self) -> str:
-        """Its score, time and file name, as a contact sheet shows them."""
+        """Its probability or else its score, its time and its file name, as on a contact sheet."""
         when = "" if self.time is None else f" {int(self.time // 60)}:{self.time % 60:04.1f}"
         name = f"item {self.id}" if self.path is None else os.path.basename(self.path)
-        return f"{self.score:.2f}{when}  {name}"
+        value = f"{self.score:.2f}" if self.probability is None else f"{self.probability:.0%}"
+        return f"{value}{when}  {name}"
 
 
 class Hits(list[Hit]):
@@ -122,14 +130,29 @@ class Hits(list[Hit]):
         """(n,) float64, on the CPU."""
         return torch.tensor([hit.score for hit in self], dtype=torch.float64)
 
+    @property
+    def probabilities(self) -> Tensor:
+        """(n,) float64, on the CPU; NaN for a hit that has none."""
+        values = [math.nan if hit.probability is None else hit.probability for hit in self]
+        return torch.tensor(values, dtype=torch.float64)
+
     def records(self) -> list[dict[str, Any]]:
-        """The hits as rows for JSON or pandas.
+        """The hits as rows for JSON.
 
         Returns:
             For each hit its `path`, `score`, `time` and `id`, the `start` and `end` of its span,
-            and any `inliers`, `box` and `region`. Times are in seconds, and None for a photo.
+            and any `inliers`, `box`, `region` and `probability`. Times are in seconds, and None for
+            a photo.
         """
         return [_record(hit) for hit in self]
+
+    def to_pandas(self) -> "DataFrame":
+        """Return `records` as a table, with a column for each side of a box. It needs pandas."""
+        import pandas
+
+        rows = [export.flattened(record) for record in self.records()]
+        table = pandas.DataFrame(rows, columns=None if rows else list(_record(Hit(0, None, 0.0))))
+        return table.astype(dict.fromkeys(("time", "start", "end"), float))
 
     def sheet(self) -> Image:
         """Draw a contact sheet.
@@ -166,7 +189,12 @@ def _record(hit: Hit) -> dict[str, Any]:
     start, end = hit.span or (None, None)
     record: dict[str, Any] = {"path": hit.path, "score": hit.score, "time": hit.time, "id": hit.id}
     record |= {"start": start, "end": end}
-    optional = {"inliers": hit.inliers, "box": hit.box and list(hit.box), "region": hit.region}
+    optional = {
+        "inliers": hit.inliers,
+        "box": hit.box and list(hit.box),
+        "region": hit.region,
+        "probability": hit.probability,
+    }
     return record | {name: value for name, value in optional.items() if value is not None}
 
 

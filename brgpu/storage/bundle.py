@@ -53,6 +53,10 @@ class Bundle:
         """The same, with its tensors on `device`."""
         return Bundle(self.settings, {k: v.to(device) for k, v in self.tensors.items()})
 
+    def cloned(self) -> "Bundle":
+        """The same, with tensors that share no memory, as a file needs them."""
+        return Bundle(self.settings, {k: v.clone() for k, v in self.tensors.items()})
+
     def fingerprint(self) -> str:
         """SHA-256 of everything in it."""
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())

@@ -1,5 +1,7 @@
 """Each op against plain float64 arithmetic. test_triton.py also runs these in the interpreter."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -108,10 +110,16 @@ def test_region_scan_and_its_checksum(device, count, lines):
     packed = pack_regions(codes.to(device))
     close(region_scan(packed, tables.to(device), rows.to(device)), expected, 1e-4)
     assert region_scan(packed, tables.to(device), rows[:0].to(device)).shape == (0, count)
+    scan = partial(region_scan, packed, tables.to(device), rows.to(device))
+    close(scan(best=True)[:, 0], np.max(expected, 1), 1e-4)
+    some = [4, 0, 3]
+    parts = (tables[2 * m][(codes[rows, :, m] % 16).long()] for m in some)
+    parts = sum(parts) + sum(tables[2 * m + 1][(codes[rows, :, m] // 16).long()] for m in some)
+    close(scan(lines=torch.tensor(some)), parts, 1e-4)
     packed[3, -5] ^= 16
     packed[0] = 0
-    broken = region_scan(packed, tables.to(device), rows.to(device)).isnan().all(1)
-    assert broken.tolist() == [False, True, True, True, False]
+    for best in (False, True):
+        assert scan(best=best).isnan().all(1).tolist() == [False, True, True, True, False]
 
 
 @pytest.mark.parametrize(("n", "m", "k", "d"), [(1, 1, 1, 1), (65, 17, 16, 8), (33, 2, 255, 3)])

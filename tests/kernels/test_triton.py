@@ -67,10 +67,10 @@ LAUNCHES = {
     ),
     "pq_assign": lambda: pq_assign._cuda(zeros(9, 80, 8), zeros(80, 256, 8), zeros(80, 256)),
     "region_scan": lambda: region_scan._cuda(
-        zeros(9, 7172, dtype=torch.uint8), zeros(448, 16), torch.arange(9)
+        zeros(9, 7172, dtype=torch.uint8), zeros(448, 16), zeros(27).int(), torch.arange(9), True
     ),
     "region_scan_high": lambda: region_scan._cuda(
-        zeros(9, 14340, dtype=torch.uint8), zeros(448, 16), torch.arange(9)
+        zeros(9, 14340, dtype=torch.uint8), zeros(448, 16), zeros(224).int(), torch.arange(9), False
     ),
     "row_dot": lambda: row_dot._cuda(
         zeros(9, 1544, dtype=torch.uint8), zeros(768), torch.arange(9), 0

@@ -202,7 +202,7 @@ class IndexContents:
         """
         snapshot = self.snapshot()
         snapshot.require_regions()
-        rows = snapshot.filters.rows(None, None, None, as_list(items))
+        rows = snapshot.filters.rows(within=as_list(items))
         assert rows is not None
         return Hits(all_objects(snapshot.items.hits(rows, dead=True), snapshot))
 

@@ -2,15 +2,24 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from brgpu.errors import BrgpuError, ImageError
-from brgpu.images.load import ImagesLike, expand
+from brgpu.images.load import ImagesLike, as_list, expand
 from brgpu.retrieval.api.contents import IndexContents, retrying
-from brgpu.retrieval.arguments import ExamplesLike, Solver, check_text, is_weights
+from brgpu.retrieval.arguments import (
+    ExamplesLike,
+    Solver,
+    Unwanted,
+    check_share,
+    check_text,
+    is_like_a_path,
+    is_weights,
+)
 from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.evidence import Evidence
 from brgpu.retrieval.learn.examples import Marks, gather_evidence
@@ -35,6 +44,8 @@ class IndexLearning(IndexContents):
         positives: ExamplesLike | None = None,
         negatives: ExamplesLike | None = None,
         *,
+        without: Unwanted | None = None,
+        example_weight: float | None = None,
         web: "bool | str | WebSource | None" = None,
         pool: IndexContents | PathLike | None = None,
         solver: Solver = "dual",
@@ -46,6 +57,10 @@ class IndexLearning(IndexContents):
             positives, negatives: Examples of it, and of what it is not: paths, folders, images,
                 `Crop`s, hits, item ids or (D,) vectors; one or many, and 20,000 at most. A crop, or
                 a hit on an object, shows which box is meant.
+            without: What is not wanted in the same picture, even beside the thing: words, concepts
+                or pictures; one or many. A string is always words. All pictures show one thing.
+            example_weight: The share of `positives` beside `text`, from 0 to 1. By default it grows
+                with their number.
             web: Fetch examples of `text` from commons (True), openverse, searxng:ADDRESS or brave.
             pool: An index of things that are not wanted, to learn against. By default it is a
                 random sample of this one, which is treated as unlabelled.
@@ -56,6 +71,8 @@ class IndexLearning(IndexContents):
             A concept to `search` for, `refine` or save.
         """
         check_text(text)
+        if example_weight is not None:
+            example_weight = check_share("example_weight", example_weight)
         right, wrong, bags = self._evidence(positives, negatives, None)
         prior = right.vectors[:0]
         if (text or web) and self.encoder is None:
@@ -72,7 +89,20 @@ class IndexLearning(IndexContents):
                 raise BrgpuError("A web search needs words to search for.")
             right = right.join(Evidence.of(web_vectors(web_source(web), text, self.encoder)))
         blank = Concept.blank(self.encoder_identity, text, prior)
+        if example_weight is not None and not (len(prior) and len(right.vectors)):
+            raise BrgpuError("example_weight needs both words and examples, to weigh them.")
+        blank = replace(blank, example_weight=example_weight, without=self._unwanted(without))
         return self._fit(blank.marked(right, wrong), pool, solver, bags)
+
+    def _unwanted(self, without: Unwanted | None) -> tuple[Concept, ...]:
+        """A concept for each text or concept, and one for all pictures."""
+        given = as_list(without)
+        named = [one for one in given if isinstance(one, str | Concept)]
+        if path := next((one for one in named if isinstance(one, str) and is_like_a_path(one)), ""):
+            raise BrgpuError(f"'{path}' would be read as words; give a picture as a Path.")
+        pictures = [one for one in given if not isinstance(one, str | Concept)]
+        concepts = [self._concept(one) for one in named]
+        return (*concepts, self.learn(positives=pictures)) if pictures else tuple(concepts)
 
     def refine(
         self,
@@ -129,9 +159,11 @@ class IndexLearning(IndexContents):
         if sources.lost:
             log.warning("%r has %d examples that are not in the index.", concept, sources.lost)
         text = concept.text if self.reads_text else None
+        without = [self.relearn(other, old, images) for other in concept.without]
         if not (text or sources.examples):
-            return self.learn(None, sources.right, sources.wrong)
-        start = self.learn(text, sources.examples)
+            return self.learn(None, sources.right, sources.wrong, without=without)
+        weight = concept.example_weight if text and sources.examples else None
+        start = self.learn(text, sources.examples, without=without, example_weight=weight)
         return self.refine(start, sources.right, sources.wrong)
 
     @retrying

@@ -1,22 +1,29 @@
 """Ranking an index."""
 
 from collections.abc import Iterable
-from typing import Unpack
+from dataclasses import replace
+from typing import Literal, Unpack
 
 import torch
 
 from brgpu.detection.objects.regions import TRAITS
+from brgpu.errors import BrgpuError
 from brgpu.images.load import as_list
+from brgpu.retrieval.answers.count import Tally
+from brgpu.retrieval.answers.query import CalibratedQuery
 from brgpu.retrieval.api.contents import IndexContents, retrying
 from brgpu.retrieval.api.learning import IndexLearning
 from brgpu.retrieval.arguments import (
+    Dates,
     ExamplesLike,
+    Filters,
     ItemsLike,
     Media,
     PathsLike,
     Query,
     SearchOptions,
     check_count,
+    check_options,
     is_weights,
 )
 from brgpu.retrieval.concept import Concept
@@ -27,8 +34,9 @@ from brgpu.retrieval.learn.fitting import fit_regions
 from brgpu.retrieval.learn.senses import FEW_EXAMPLES, Sense, split_into_senses
 from brgpu.retrieval.search.instance import rerank_by_geometry
 from brgpu.retrieval.search.objects import region_vectors
-from brgpu.retrieval.search.ranking import rank
-from brgpu.retrieval.search.scorer import concept_scorer, weights_scorer
+from brgpu.retrieval.search.ranking import Ranking
+from brgpu.retrieval.search.scorer import weights_scorer
+from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.storage.atomic import PathLike
 
 
@@ -45,7 +53,8 @@ class IndexSearching(IndexLearning):
         folder: PathsLike | None = None,
         media: Media | None = None,
         colour: str | Iterable[str] | None = None,
-        within: ItemsLike | None = None,
+        taken: Dates | None = None,
+        within: ItemsLike | PathsLike | None = None,
         fold: bool | float = False,
         after: Hit | None = None,
     ) -> Hits:
@@ -62,51 +71,86 @@ class IndexSearching(IndexLearning):
             folder: Only items under any of these folders.
             media: Only photos, or only video frames.
             colour: Only pictures with all of these colours.
-            within: Only these hits or ids. The hits may come from another index.
+            taken: Only what was taken in this period, such as "2019-06", or from the start of one
+                to the end of another, such as ("2019", None).
+            within: Only these paths, hits or ids. The hits may come from another index.
             fold: True leaves out the resized, recompressed or lightly edited copies of better
                 hits. A number leaves out the hits whose vectors have that cosine to a better one's.
             after: The last hit of the page before.
 
         Returns:
-            The hits, best first. Ties go to the lower id. With regions, each has a `box`.
+            The hits, best first. Ties go to the lower id. With regions, each has a `box`, and
+            unless the query was weights, a `probability`.
         """
         k = check_count("k", k)
         checked = query if is_weights(query) else self._concept(query)
-        filters = SearchOptions(folder=folder, media=media, colour=colour, within=within)
+        filters = SearchOptions(
+            folder=folder, media=media, colour=colour, taken=taken, within=within
+        )
         options = SearchOptions(objects=objects, exact=exact, fold=fold, after=after)
-        return self._rank(checked, k, filters | options)
+        return self._best(checked, k, filters | options)
 
     @retrying
-    def _rank(
-        self, query: Query, k: int, options: SearchOptions, *, unmarked_only: bool = False
-    ) -> Hits:
+    def _best(self, query: Query, k: int, options: SearchOptions) -> Hits:
         """Search for a concept or for weights."""
-        snapshot = self.snapshot()
         if isinstance(query, Concept):
-            if snapshot.regions.count and not query.region_weights:  # it comes from a lower detail
-                query = fit_regions(query, snapshot, self.encoder)
-            scorer = concept_scorer(query, snapshot, unmarked_only=unmarked_only)
-        else:
-            scorer = weights_scorer(query, snapshot)
-        return rank(snapshot, scorer, k, **options)
+            return self._query(query).best(k, **options)
+        snapshot = self.snapshot()
+        return Ranking(snapshot, weights_scorer(query, snapshot), **options).best(k)
 
-    def suggest(self, concept: Query, k: int = 10, **filters: Unpack[SearchOptions]) -> Hits:
+    def _with_region_weights(self, concept: Concept, snapshot: Snapshot) -> Concept:
+        """Give them to a concept, or to one that it is without, that comes from a lower detail."""
+        memo = snapshot.memo("with region weights", concept)
+        if "concept" not in memo and snapshot.regions.count and snapshot.count:
+            without = tuple(self._with_region_weights(other, snapshot) for other in concept.without)
+            if not concept.region_weights:
+                memo["concept"] = replace(
+                    fit_regions(concept, snapshot, self.encoder), without=without
+                )
+            elif without != tuple(concept.without):
+                memo["concept"] = replace(concept, without=without)
+        return memo.get("concept", concept)
+
+    def _query(
+        self, concept: Concept, snapshot: Snapshot | None = None, *, unmarked_only: bool = False
+    ) -> CalibratedQuery:
+        snapshot = snapshot or self.snapshot()
+        concept = self._with_region_weights(concept, snapshot)
+        return CalibratedQuery(concept, snapshot, unmarked_only=unmarked_only)
+
+    @retrying
+    def suggest(
+        self,
+        concept: Query,
+        k: int = 10,
+        *,
+        purpose: Literal["ranking", "count"] = "ranking",
+        **filters: Unpack[SearchOptions],
+    ) -> Hits:
         """Pick the unmarked items whose marks would teach a concept most.
 
         Args:
             concept: A concept, or words or pictures to learn one from.
             k: How many to give.
-            filters: Any options of `search`.
+            purpose: "ranking" picks hits near the concept's boundary that are unlike each other.
+                "count" picks the pictures whose marks would most narrow the interval of `count`.
+            filters: Any options of `search` or, for a count, of `count`.
 
         Returns:
-            Hits near the concept's boundary that are unlike each other, the most useful first.
+            The hits, the most useful first.
         """
         k = check_count("k", k)
+        if purpose not in ("ranking", "count"):
+            raise BrgpuError(f"Unknown purpose '{purpose}'; choose ranking or count.")
+        check_options(filters, Filters if purpose == "count" else SearchOptions)
         learned = self._concept(concept)
-        hits = self._rank(learned, learning.CANDIDATES * k, filters, unmarked_only=True)
+        query = self._query(learned, unmarked_only=True)
+        if purpose == "count":
+            return Tally(query, **filters).most_telling(k) if query.snapshot.count else Hits()
+        hits = query.best(learning.CANDIDATES * k, **filters)
         scores = torch.tensor([hit.score for hit in hits], device=self.device)
         if filters.get("objects") and hits:
-            vectors = region_vectors(hits, self.snapshot())
+            vectors = region_vectors(hits, query.snapshot)
             known = learned.regions.features[:, :-TRAITS] if learned.regions else vectors[:0]
         else:
             vectors = self.vectors([hit.id for hit in hits])

@@ -36,6 +36,7 @@ class _Example(NamedTuple):
         hit: The hit that it was given as, if any.
         in_folder: Whether it was found in a folder, and so may be skipped.
         regions: An image's packed regions, once it has been encoded.
+        place: An image's, if it then turns out to be a photo of the index.
     """
 
     kind: Literal["item", "vectors", "image"]
@@ -43,6 +44,7 @@ class _Example(NamedTuple):
     hit: Hit | None = None
     in_folder: bool = False
     regions: Tensor | None = None
+    place: Place | None = None
 
     @property
     def object_crop(self) -> Crop | None:
@@ -124,8 +126,11 @@ class Examples:
             elif kind == "image":
                 images = [InputImage(example.value, example.in_folder) for example in examples]
                 encoded = encode_images(images, self._snapshot, encoder)
-                usable = [examples[i]._replace(regions=one.regions) for i, one in encoded.items()]
-                yield usable, torch.stack([one.vector for one in encoded.values()])
+                usable = [
+                    examples[i]._replace(regions=one.regions, place=place)
+                    for i, (one, place) in encoded.items()
+                ]
+                yield usable, torch.stack([one.vector for one, _ in encoded.values()])
             else:
                 blocks = [block for e in examples for block in float_blocks(e.value)]
                 yield examples, self._joined(blocks)
@@ -164,11 +169,11 @@ class Examples:
         parts = []
         bags = []
         for examples, vectors in self._read(encoder):
-            if examples[0].kind == "vectors" or not self._snapshot.store.meta["has_encoder"]:
+            if examples[0].kind == "vectors":
                 parts.append(Evidence.of(vectors))
                 continue
             if examples[0].kind == "image":
-                places = [_place(example.hit) for example in examples]
+                places = [_place(example.hit) or example.place for example in examples]
             else:
                 places = self._places_of_items(examples, concept)
             if self._snapshot.regions.count:
@@ -201,7 +206,7 @@ class Examples:
         hits = items.hits(items.rows([example.value for example in examples]), dead=True)
         if concept:
             scorer = concept_scorer(concept, self._snapshot, unmarked_only=True)
-            runs = Runs(self._snapshot, scorer)
+            runs = Runs(self._snapshot, scorer.pictures)
         places = []
         for example, hit in zip(examples, hits, strict=True):
             if example.hit and example.hit.is_run:
@@ -251,6 +256,6 @@ def _is_float_array(value: object) -> TypeGuard[Tensor | np.ndarray]:
 
 
 def _place(hit: Hit | None) -> Place | None:
-    if hit is None or hit.origin is None:
+    if hit is None or not hit.key:
         return None
     return Place(hit.content, hit.time, *(hit.span if hit.span and hit.is_run else ()))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +13,7 @@ from brgpu.features.batches import extract_stream
 from brgpu.images.load import Crop, ImageLike, InputImage, is_still_file
 from brgpu.progress import progress
 from brgpu.retrieval.encoded import Encoded, PictureEncoder
+from brgpu.retrieval.evidence import Place
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.checks import bytes_digest
 from brgpu.storage.bundle import Bundle
@@ -20,7 +22,14 @@ from brgpu.storage.cache import Cache
 log = logging.getLogger("brgpu")
 
 
-def _indexed(digest: bytes, snapshot: Snapshot) -> Encoded | None:
+class EncodedImage(NamedTuple):
+    """An example, and its place if it is one of the index's photos."""
+
+    encoded: Encoded
+    place: Place | None = None
+
+
+def _indexed(digest: bytes, snapshot: Snapshot) -> EncodedImage | None:
     """What the index holds of the photo with these bytes, if anything."""
     with snapshot.items.catalogue() as source:
         record = next(source.with_digest(digest), None)
@@ -29,9 +38,9 @@ def _indexed(digest: bytes, snapshot: Snapshot) -> Encoded | None:
         if source.picture(record.first).time is not None:
             return None
     vector = snapshot.vectors([record.first])[0]
-    if not snapshot.regions.count:
-        return Encoded(vector)
-    return Encoded(vector, snapshot.regions.packed(snapshot.items.rows([record.first]))[0])
+    rows = snapshot.items.rows([record.first])
+    regions = snapshot.regions.packed(rows)[0] if snapshot.regions.count else None
+    return EncodedImage(Encoded(vector, regions), Place(record.key.hex()) if record.key else None)
 
 
 def _file_digest(image: ImageLike | ImageError) -> bytes | None:
@@ -41,15 +50,15 @@ def _file_digest(image: ImageLike | ImageError) -> bytes | None:
     return None
 
 
-def _cached(cache: Cache, digest: bytes, device: torch.device) -> Encoded | None:
+def _cached(cache: Cache, digest: bytes, device: torch.device) -> EncodedImage | None:
     if (entry := cache.get(digest.hex())) is None:
         return None
-    return Encoded(entry.tensors["vector"].to(device), entry.tensors.get("regions"))
+    return EncodedImage(Encoded(entry.tensors["vector"].to(device), entry.tensors.get("regions")))
 
 
 def encode_images(
     images: Sequence[InputImage], snapshot: Snapshot, encoder: Encoder | None
-) -> dict[int, Encoded]:
+) -> dict[int, EncodedImage]:
     """Encode images as the index does, or take them from it or from the cache.
 
     Returns:
@@ -61,7 +70,7 @@ def encode_images(
     encode = PictureEncoder(encoder, snapshot.store.detail)
     cache = Cache("examples", encoder.identity, snapshot.store.detail)
     digests = [_file_digest(image.source) for image in images]
-    done: dict[int, Encoded] = {}
+    done: dict[int, EncodedImage] = {}
     for i, digest in enumerate(digests):
         if digest and (
             known := _indexed(digest, snapshot) or _cached(cache, digest, encode.device)
@@ -81,7 +90,7 @@ def encode_images(
         if isinstance(source, Crop) and snapshot.regions.count:
             encoded = encoded._replace(regions=encode.crop_regions(source))
         if not (photo.drawn and in_folder):
-            done[i] = encoded
+            done[i] = EncodedImage(encoded)
         if (digest := digests[i]) and not photo.drawn:
             tensors = {name: v for name, v in encoded._asdict().items() if v is not None}
             cache.put(digest.hex(), Bundle({}, tensors))

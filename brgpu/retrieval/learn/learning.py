@@ -20,6 +20,7 @@ from brgpu.errors import BrgpuError
 from brgpu.memory import has_room
 from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.evidence import same_vectors
+from brgpu.retrieval.search.snapshot import typical_size
 from brgpu.svm.dual import Margins
 from brgpu.svm.linear import Pool, split_sgd
 
@@ -56,8 +57,7 @@ Probe = Callable[[Tensor], tuple[Tensor, int]]
 
 def pool_size(dim: int, unlabelled: bool) -> int:
     """How many items to learn against: up to 10,000 of an outside pool, in 1.3 GB."""
-    most = 320_000_000 // dim
-    return min(1024, most // 4) if unlabelled else min(10_000, most)
+    return typical_size(dim) if unlabelled else min(10_000, 320_000_000 // dim)
 
 
 def _check_limit(count: int) -> None:
@@ -99,11 +99,12 @@ def _robust_scale(scores: Tensor) -> tuple[Tensor, Tensor]:
     return middle, (1.48 * (scores - middle).abs().median()).clamp(min=0.3)
 
 
-def _first_guess(words: Tensor, examples: Tensor, pool: Pool) -> Tensor:
+def _first_guess(words: Tensor, examples: Tensor, weight: float | None, pool: Pool) -> Tensor:
     guess = _standard(words.sum(0), pool)
     if n := len(examples):
         seen = _standard(pool.whiten(examples.mean(0), 0.02 + 0.1 / n), pool)
-        guess = _standard(guess + 0.08 * n**0.9 * seen, pool)
+        blend = guess + 0.08 * n**0.9 * seen if weight is None else guess.lerp(seen, weight)
+        guess = _standard(blend, pool)
     return guess
 
 
@@ -231,14 +232,21 @@ def fit(
 
     # Hits that words found are no fair sample of the concept: they say only where the words err.
     examples = x[:right][~concept.by_mark] if has_words else x[:right]
-    guess = _first_guess(concept.prior.to(x.device), examples, pool)
+    weight = concept.example_weight if has_words else None
+    guess = _first_guess(concept.prior.to(x.device), examples, weight, pool)
+    trust = torch.ones_like(x[:, 0]) if trust is None else trust
+    if weight is not None:  # the examples have had their say, and the SVM must not add to it
+        is_taught = F.pad(concept.by_mark, (0, wrong), value=True)
+        x = x[is_taught]
+        trust = trust[is_taught]
+        right = len(x) - wrong
+        examples = examples[:0]
     collection = _Collection.probed(guess, pool, probe) if probe and (expand or wrong) else None
     if collection and expand:
         share = 1 / (1 + len(examples) / 50) if has_words else 3 / right
         guess = _expanded(guess, collection, share)
 
     positive = torch.arange(len(x), device=x.device) < right
-    trust = torch.ones_like(x[:, 0]) if trust is None else trust
     costs = trust * _COST * max(1, _FIRM / max(1, len(x)))
     if searched and not collection and wrong and not right:
         collection = _Collection.probed(guess, pool, searched)

@@ -19,6 +19,7 @@ from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.evidence import Place, same_vectors
 from brgpu.retrieval.learn import learning
 from brgpu.retrieval.region_concept import RegionWeights, TaughtRegions
+from brgpu.retrieval.search.cascade import LATE_OF_REGIONS, Criterion, top
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.regions import load_code
 
@@ -61,7 +62,8 @@ def _probe(snapshot: Snapshot, taught_share: float, guess: Tensor) -> tuple[Tens
     scaled = learning.GAIN * guess / snapshot.region_pool.scale
     tables = code.tables(_with_traits(scaled, PICTURE_TRAITS, taught_share))
     score = partial(snapshot.regions.best_scores, tables)
-    rows, _ = snapshot.cascade.search(guess, _PROBED, watched=_PROBED, score=score)
+    criterion = Criterion(score, guess, late=LATE_OF_REGIONS)
+    rows, _ = top(*snapshot.cascade.shortlist(criterion, _PROBED), _PROBED)
     best = snapshot.regions.scores(tables, rows).argmax(1)
     codes = snapshot.regions.codes(rows)[torch.arange(len(rows), device=rows.device), best]
     return code.decode(codes).vectors, snapshot.count
@@ -135,7 +137,8 @@ def _fit(concept: Concept, words: Tensor, snapshot: Snapshot) -> RegionWeights:
     """Learn from (0 or 1, D) `words`, and from the concept's taught regions."""
     taught = concept.regions
     marked = torch.cat([concept.positives, concept.negatives])
-    lesson = Concept.blank(concept.encoder, None, words)
+    weight = concept.example_weight
+    lesson = replace(Concept.blank(concept.encoder, None, words), example_weight=weight)
     trust = None
     if taught:
         vectors = taught.features[:, :-TRAITS]
@@ -145,7 +148,7 @@ def _fit(concept: Concept, words: Tensor, snapshot: Snapshot) -> RegionWeights:
             positives=vectors[right],
             negatives=vectors[~right],
             # Like a mark, a region that the words chose is no fair sample of the concept.
-            by_mark=(taught.by_mark | ~taught.boxed)[right],
+            by_mark=(taught.by_mark | (~taught.boxed & (weight is None)))[right],
         )
         of_wrong = torch.where(taught.boxed[~right], _WRONG_BOX, 1.0)
         trust = F.pad(of_wrong, (len(lesson.positives), 0), value=1.0)
@@ -155,6 +158,7 @@ def _fit(concept: Concept, words: Tensor, snapshot: Snapshot) -> RegionWeights:
         lesson = replace(lesson, prior=concept.weights[None])
     examples = int((~lesson.by_mark).sum())
     share = examples / (examples + _HALF_TAUGHT) if len(words) else 1.0
+    share = share if weight is None else weight
     pool = snapshot.region_pool
     probe = partial(_probe, snapshot, share)
 

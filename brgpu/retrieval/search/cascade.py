@@ -10,6 +10,7 @@ subject. Such misfits are listed when they are coded, and always scored in full.
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +24,33 @@ from brgpu.retrieval.store.vectors import scan_codes
 #: The shortlist is judged by at least this many best items; fewer would make the test noisy.
 WATCHED = 200
 
-_LATE = 0.005  # the share of them that the shortlist's second half may hold
+#: The share of them that the shortlist's second half may hold, for whole vectors and for regions.
+LATE = 0.005
+LATE_OF_REGIONS = 0.05
+
 _DEPTH = 2**14  # rows asked of the coarse stage at first; each further scan costs as much again
+_STRIDE = 61  # of a sample of scores
 
 #: From a count to that many of a stage's best rows, in order, or fewer if there are no more.
 Ordered = Callable[[int], Tensor]
 #: From (n,) rows to their (n,) scores.
 Score = Callable[[Tensor], Tensor]
+
+
+class Criterion(NamedTuple):
+    """What rows are ranked by.
+
+    Attributes:
+        score: Gives their exact scores.
+        guide: (D,) weights on whole vectors, whose codes decide in which order rows are looked at.
+        rough: If given, that order is by this quick likeness of `score` instead.
+        late: As for `narrow`.
+    """
+
+    score: Score
+    guide: Tensor
+    rough: Score | None = None
+    late: float = LATE
 
 
 def top(rows: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -42,6 +63,17 @@ def top(rows: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return rows[best[:k]], scores[:k]
 
 
+def _best_places(scores: Tensor, count: int) -> Tensor:
+    """Where the best `count` scores are, in order. A sample tells which can be passed over."""
+    sample = scores[::_STRIDE]
+    wanted = count * 5 // (4 * _STRIDE)
+    if 0 < wanted < len(sample):
+        places = (scores >= sample.topk(wanted, sorted=False).values.min()).nonzero()[:, 0]
+        if len(places) >= count:
+            return places[scores[places].argsort(descending=True)[:count]]
+    return scores.topk(min(count, len(scores))).indices
+
+
 def _not_among(rows: Tensor, known: Tensor) -> Tensor:
     """The new rows of a deeper scan, which may order near-ties differently."""
     if torch.equal(rows[: len(known)], known):
@@ -50,14 +82,20 @@ def _not_among(rows: Tensor, known: Tensor) -> Tensor:
 
 
 def narrow(
-    ordered: Ordered, score: Score, k: int, first: int, everything: Callable[[], Tensor], total: int
+    ordered: Ordered,
+    score: Score,
+    k: int,
+    first: int,
+    everything: Callable[[], Tensor],
+    total: int,
+    late: float,
 ) -> tuple[Tensor, Tensor]:
     """A shortlist of rows that very likely holds the best k by `score`, and their scores.
 
     Args:
         ordered: The stage before.
         first: The length of the first shortlist, which doubles for as long as its second half
-            holds many of the best k.
+            holds more than the share `late` of the best k.
         everything, total: All rows and their number, for when a shortlist would save little.
     """
     count = first
@@ -73,7 +111,7 @@ def narrow(
             scores = torch.cat([known_scores, score(new)])
         if len(rows) >= k:
             in_second_half = scores.topk(k, sorted=False).indices >= len(rows) // 2
-            if in_second_half.sum() <= _LATE * k:
+            if in_second_half.sum() <= late * k:
                 return rows, scores
         scored = rows, scores
         count *= 2
@@ -121,24 +159,26 @@ class Cascade:
         rows = rows[rows < self._coded]
         return rows[~torch.isin(rows, self._passed_over)] if len(self._passed_over) else rows
 
-    def _coarse(self, weights: Tensor, among: Tensor | None) -> Ordered:
-        tables = self._quantisers.tables(weights)
+    def _coarse(self, criterion: Criterion, among: Tensor | None) -> Ordered:
+        tables = self._quantisers.tables(criterion.guide)
         coded = len(self.store.coarse)
         unwanted = len(self._passed_over) + coded - self._coded
 
         @cache
         def scan() -> tuple[Tensor, Tensor]:
             rows = self._well_coded() if among is None else among
+            if criterion.rough:
+                return rows, criterion.rough(rows)
             return rows, scan_codes(self.store.coarse, byte_tables(tables), rows)
 
         @cache
         def best(depth: int) -> Tensor:
-            if among is None and unwanted <= coded // 8 and self._scanner:
+            if among is None and unwanted <= coded // 8 and not criterion.rough and self._scanner:
                 found = self._scanner.best(tables, min(depth + unwanted, coded))
                 if found is not None:
                     return self._well_coded(found)
             rows, scores = scan()
-            return rows[scores.topk(min(depth, len(rows))).indices]
+            return rows[_best_places(scores, depth)]
 
         def ordered(count: int) -> Tensor:
             depth = _DEPTH
@@ -148,27 +188,27 @@ class Cascade:
 
         return ordered
 
-    def search(
-        self,
-        weights: Tensor,
-        k: int,
-        among: Tensor | None = None,
-        exact: bool = False,
-        watched: int = WATCHED,
-        score: Score | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The best k visible rows, of all or `among` these, and their exact scores.
-
-        Those are their vectors' inner products with `weights`, unless there is a `score`, such as
-        that of their regions. Then `weights` only decide in which order rows are looked at.
-        """
+    def spread(self) -> None:
+        """Move the columns to the devices, if that has not been done. Opening reads nothing."""
         with self._lock:
-            while self._unmoved:  # only now, so that opening an index reads nothing
+            while self._unmoved:
                 self._unmoved.pop().spread(self._devices)
-        score = score or partial(self.store.vectors.score, weights)
+
+    def search(
+        self, weights: Tensor, k: int, *, exact: bool = False, watched: int = WATCHED
+    ) -> tuple[Tensor, Tensor]:
+        """The k visible rows with the greatest inner products with `weights`, and those."""
+        criterion = Criterion(partial(self.store.vectors.score, weights), weights)
+        return top(*self.shortlist(criterion, max(k, watched), exact=exact), k)
+
+    def shortlist(
+        self, criterion: Criterion, k: int, among: Tensor | None = None, *, exact: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Rows that very likely hold the best k, of all or `among` these, and their scores."""
+        self.spread()
         if exact or not self._coded:
             rows = self.visible() if among is None else among
-            return top(rows, score(rows), k)
+            return rows, criterion.score(rows)
         if among is None:
             rows = torch.cat([self._misfits, self.visible(self._coded)])
             total = self._coded - len(self._passed_over)
@@ -176,27 +216,27 @@ class Cascade:
             rows = among[(among >= self._coded) | torch.isin(among, self._misfits)]
             among = self._well_coded(among)
             total = len(among)
-        scores = score(rows)
+        scores = criterion.score(rows)
         if total:
-            depth = max(k, watched)
-            shortlist, shortlist_scores = self._shortlist(weights, score, depth, among, total)
-            rows = torch.cat([shortlist, rows])
-            scores = torch.cat([shortlist_scores, scores])
-        return top(rows, scores, k)
+            coded_rows, coded_scores = self._by_codes(criterion, k, among, total)
+            rows = torch.cat([coded_rows, rows])
+            scores = torch.cat([coded_scores, scores])
+        return rows, scores
 
-    def _shortlist(
-        self, weights: Tensor, exact: Score, k: int, among: Tensor | None, total: int
+    def _by_codes(
+        self, criterion: Criterion, k: int, among: Tensor | None, total: int
     ) -> tuple[Tensor, Tensor]:
         def everything() -> Tensor:
             return self._well_coded() if among is None else among
 
-        coarse = self._coarse(weights, among)
+        exact, guide, _, late = criterion
+        coarse = self._coarse(criterion, among)
         first = 1 << (10 * k).bit_length()
         if self._quantisers.fine is None:
-            return narrow(coarse, exact, k, first, everything, total)
+            return narrow(coarse, exact, k, first, everything, total, late)
         fine = partial(
-            scan_codes, self.store.fine, ProductQuantiser(self._quantisers.fine).tables(weights)
+            scan_codes, self.store.fine, ProductQuantiser(self._quantisers.fine).tables(guide)
         )
-        rows, scores = narrow(coarse, fine, k, first, everything, total)
+        rows, scores = narrow(coarse, fine, k, first, everything, total, late)
         rows = rows[scores.argsort(descending=True)]
-        return narrow(lambda count: rows[:count], exact, k, 3 * k, lambda: rows, len(rows))
+        return narrow(lambda count: rows[:count], exact, k, 3 * k, lambda: rows, len(rows), late)

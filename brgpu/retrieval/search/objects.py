@@ -15,6 +15,7 @@ from brgpu.kernels.region_scan import pack_regions
 from brgpu.retrieval.evidence import Place
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.region_concept import TaughtRegions
+from brgpu.retrieval.search.cascade import Score
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.regions import boxes_of, load_code
 
@@ -23,12 +24,12 @@ _BLOCK = 1024  # pictures
 
 
 class MarkedBoxes:
-    """The boxes that a search passes over, since a person has judged them."""
+    """The boxes that a person has judged to be `wrong`, or `right`, or either."""
 
-    def __init__(self, taught: TaughtRegions | None, *, right_too: bool) -> None:
+    def __init__(self, taught: TaughtRegions | None, *, wrong: bool, right: bool) -> None:
         self._by_content: defaultdict[str, list[tuple[Place, Tensor]]] = defaultdict(list)
         if taught:
-            marked = taught.keep(taught.boxed & (~taught.right | right_too))
+            marked = taught.keep(taught.boxed & torch.where(taught.right, right, wrong))
             for place, box in zip(marked.places, marked.boxes.cpu(), strict=True):
                 if place:
                     self._by_content[place.content].append((place, box))
@@ -41,6 +42,13 @@ class MarkedBoxes:
             if marked := [box for place, box in known if place.covers(hit.time)]:
                 flags[i] = box_iou(boxes[i], torch.stack(marked)).amax(1) >= _SAME_BOX
         return flags
+
+    def flags(self, objects: Sequence[Hit], snapshot: Snapshot) -> list[bool]:
+        """Whether each of some objects is marked."""
+        if not self._by_content:
+            return [False] * len(objects)
+        boxes = torch.tensor([hit.box for hit in objects]) / sizes_of(objects, snapshot)
+        return self.among(objects, boxes[:, None])[:, 0].tolist()
 
 
 def sizes_of(hits: Sequence[Hit], snapshot: Snapshot) -> Tensor:
@@ -98,23 +106,31 @@ class Locator:
     Args:
         snapshot: What is searched.
         tables, bias: The query's score of a box.
+        loss: What all boxes of a picture lose.
         marked: The boxes to pass over.
     """
 
     def __init__(
-        self, snapshot: Snapshot, tables: Tensor, bias: float, marked: MarkedBoxes
+        self, snapshot: Snapshot, tables: Tensor, bias: float, loss: Score, marked: MarkedBoxes
     ) -> None:
         self._snapshot = snapshot
         self._tables = tables
         self._bias = bias
+        self._loss = loss
         self._marked = marked
 
     def _scored(self, hits: Sequence[Hit]) -> tuple[Tensor, Tensor]:
         """The (n, K) float64 scores and (n, K, 4) boxes of the pictures' regions, on the CPU."""
         rows = _rows(hits, self._snapshot)
-        boxes = boxes_of(self._snapshot.regions.codes(rows)).cpu()
-        scores = self._snapshot.regions.scores(self._tables, rows).cpu().double() + self._bias
+        scores = self._snapshot.regions.scores(self._tables, rows) - self._loss(rows)[:, None]
+        scores = scores.cpu().double() + self._bias
+        boxes = self._snapshot.regions.boxes(rows).cpu()  # the scan has checked their rows
         return scores.masked_fill(self._marked.among(hits, boxes), -torch.inf), boxes
+
+    def log_objectness(self, rows: Tensor) -> Tensor:
+        """Return the (n,) logarithm of the objectness of each row's best object."""
+        _, log_objectness, _ = self._snapshot.regions.best_traits(self._tables, rows).unbind(1)
+        return log_objectness
 
     def with_boxes(self, hits: Sequence[Hit]) -> list[Hit]:
         """Give each picture the box of its best object."""

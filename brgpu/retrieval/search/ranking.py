@@ -1,69 +1,118 @@
-"""From the cascade's rows to a page of hits."""
+"""From the cascade's rows to hits."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from brgpu.errors import BrgpuError
 from brgpu.retrieval.hits import Hit, Hits
 from brgpu.retrieval.search import folding
+from brgpu.retrieval.search.cascade import top
 from brgpu.retrieval.search.runs import Runs
-from brgpu.retrieval.search.scorer import RegionScorer, Scorer
+from brgpu.retrieval.search.scorer import Scorer
 from brgpu.retrieval.search.snapshot import Snapshot
 
 
-def rank(
-    snapshot: Snapshot,
-    scorer: Scorer,
-    k: int,
-    *,
-    objects: bool = False,
-    exact: bool = False,
-    folder: object = None,
-    media: object = None,
-    colour: object = None,
-    within: object = None,
-    fold: bool | float = False,
-    after: Hit | None = None,
-) -> Hits:
-    """`Index.search`, which searches deeper for as long as too few hits are left."""
-    if not isinstance(after, Hit | None):
-        raise BrgpuError(f"after= takes the last hit of the page before, not {after!r}.")
+def _checked_fold(fold: Any) -> bool | float:
     if not isinstance(fold, Real | np.bool_ | None):
         raise BrgpuError(f"fold= takes True, False or a cosine, not {fold!r}.")
-    fold = bool(fold) if isinstance(fold, np.bool_) else fold
-    among = snapshot.filters.rows(folder, media, colour, within)
-    if among is not None:
-        among = snapshot.cascade.shown(among.to(snapshot.device))
-    locator = scorer.locator if isinstance(scorer, RegionScorer) else None
-    score, bias = scorer.of_pictures, scorer.bias
-    if objects:
-        snapshot.require_regions()
-        if not snapshot.count:  # a concept learns no weights for regions there
-            return Hits()
-        if not isinstance(scorer, RegionScorer):
-            raise BrgpuError("Weights score whole pictures; to find objects, give a concept.")
-        score, bias = scorer.of_best_objects, scorer.object_bias
-    runs = Runs(snapshot, scorer)
-    alike = folding.comparison(snapshot, fold) if fold else None
-    marked = scorer.left_out.photos(snapshot) if fold else []
-    depth = k
-    while True:
-        rows, scores = snapshot.cascade.search(scorer.guide, depth, among, exact, score=score)
-        scores = scores.double() + bias  # in float64, the bias cannot tie scores that differed
-        is_all = len(rows) < depth
-        hits = snapshot.items.hits(rows, scores)
-        hits = runs.best_frames(scorer.left_out.unmarked(hits, snapshot))
-        if alike:
-            hits = folding.fold(hits, alike, marked)
-        if locator and objects:  # a lower one might come after those of pictures not yet found
-            hits = locator.objects(hits, least=-math.inf if is_all else float(scores[-1]))
-        if after is not None:
-            hits = [hit for hit in hits if hit.order > after.order]
-        if len(hits) >= k or is_all:
-            break
-        depth *= 4
-    hits = [runs.spanned(hit, partial(scorer.left_out.covers, hit)) for hit in hits[:k]]
-    return Hits(locator.with_boxes(hits) if locator and not objects else hits)
+    return bool(fold) if isinstance(fold, bool | np.bool_ | None) else float(fold)
+
+
+class Ranking:
+    """One query with the options of `Index.search`."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        scorer: Scorer,
+        *,
+        objects: bool = False,
+        exact: bool = False,
+        fold: bool | float = False,
+        after: Hit | None = None,
+        **filters: object,
+    ) -> None:
+        if not isinstance(after, Hit | None):
+            raise BrgpuError(f"after= takes the last hit of the page before, not {after!r}.")
+        fold = _checked_fold(fold)
+        if objects:
+            snapshot.require_regions()
+        self._snapshot = snapshot
+        self._scorer = scorer
+        self._among = snapshot.passing(**filters)
+        self._objects = objects and snapshot.count > 0  # an empty index teaches no region weights
+        self._ordering = scorer.ordering(self._objects)
+        self._exact = exact
+        self._after = after
+        self._runs = Runs(snapshot, scorer.pictures)
+        self._alike = folding.comparison(snapshot, fold) if fold else None
+        self._marked = scorer.left_out.photos(snapshot) if fold else []
+
+    def _unmarked(self, rows: Tensor, scores: Tensor) -> list[Hit]:
+        # In float64, the bias cannot tie scores that differed.
+        hits = self._snapshot.items.hits(rows, scores.double() + self._ordering.bias)
+        return self._scorer.left_out.unmarked(hits, self._snapshot)
+
+    def _pictures(self, rows: Tensor, scores: Tensor) -> list[Hit]:
+        """The hits that ranked rows give: one for each run, and none that is left out or folded."""
+        hits = self._runs.best_frames(self._unmarked(rows, scores))
+        return folding.fold(hits, self._alike, self._marked) if self._alike else hits
+
+    def _objects_in(self, pictures: Sequence[Hit], least: float) -> list[Hit]:
+        assert self._scorer.locator
+        return self._scorer.locator.objects(pictures, least)
+
+    def _later(self, hits: list[Hit]) -> list[Hit]:
+        after = self._after
+        return hits if after is None else [hit for hit in hits if hit.order > after.order]
+
+    def finished(self, hits: Sequence[Hit]) -> Hits:
+        """Give frames their spans, and pictures their boxes."""
+        covers = self._scorer.left_out.covers
+        hits = [self._runs.spanned(hit, partial(covers, hit)) for hit in hits]
+        locator = self._scorer.locator
+        return Hits(locator.with_boxes(hits) if locator and not self._objects else hits)
+
+    def best(self, k: int) -> Hits:
+        """Return the first k hits. It searches deeper for as long as too few are left."""
+        depth = k
+        while True:
+            rows, scores = self._ordering.best(depth, self._among, self._exact)
+            is_all = len(rows) < depth
+            hits = self._pictures(rows, scores)
+            if self._objects:  # a lower one might come after those of pictures not yet found
+                least = -math.inf if is_all else float(scores[-1]) + self._ordering.bias
+                hits = self._objects_in(hits, least)
+            hits = self._later(hits)
+            if len(hits) >= k or is_all:
+                return self.finished(hits[:k])
+            depth *= 4
+
+    def everything(self) -> tuple[Tensor, Tensor]:
+        """Return all rows that pass the filters, and their scores less the bias."""
+        return self._ordering.scored(1, self._among, exact=True)
+
+    def above(self, least: float, also: Tensor) -> Hits:
+        """Return all hits that score `least` or more, and all that the rows `also` give."""
+        rows, scores = self.everything()
+        is_kept = scores.double() + self._ordering.bias >= least
+        is_kept |= torch.isin(rows, also.to(rows.device))
+        hits = self._pictures(*top(rows[is_kept], scores[is_kept], len(rows)))
+        if self._objects:
+            whole = set(self._snapshot.store.ids.of(also).tolist())
+            objects = self._objects_in([hit for hit in hits if hit.id not in whole], least)
+            objects += self._objects_in([hit for hit in hits if hit.id in whole], -math.inf)
+            hits = sorted(objects, key=lambda hit: hit.order)
+        return self.finished(self._later(hits))
+
+    def standing_alone(self, rows: Tensor) -> Hits:
+        """Return the hits of those rows that a search would give, whichever others it found."""
+        rows = rows.to(self._snapshot.device)
+        return Hits(self._runs.peaks(self._unmarked(rows, self._ordering.score(rows))))

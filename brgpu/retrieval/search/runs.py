@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from brgpu.retrieval.hits import Hit
-from brgpu.retrieval.search.scorer import Scorer
+from brgpu.retrieval.search.scorer import Ordering
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.records import Picture
 
@@ -106,9 +106,9 @@ class Shot:
 class Runs:
     """The runs of one query, found shot by shot as its hits call for them."""
 
-    def __init__(self, snapshot: Snapshot, scorer: Scorer) -> None:
+    def __init__(self, snapshot: Snapshot, ordering: Ordering) -> None:
         self._snapshot = snapshot
-        self._scorer = scorer
+        self._ordering = ordering
         self._shots: dict[int, Shot] = {}  # by the id of each of their frames
 
     def _load(self, hits: Sequence[Hit]) -> None:
@@ -124,15 +124,21 @@ class Runs:
         if not shots:
             return
         snapshot = self._snapshot
-        weights = self._scorer.guide
+        weights = self._ordering.guide
         rows = snapshot.items.rows([frame.id for frames in shots for frame in frames])
-        scores = self._scorer.of_pictures(rows.to(weights.device)).cpu()
+        scores = self._ordering.score(rows.to(weights.device)).cpu()
         length = torch.linalg.vector_norm(snapshot.vectors([shots[0][0].id]))
         least_drop = _OF_CHANCE * float(weights.norm() * length) / len(weights) ** 0.5
-        median = snapshot.median_score(self._scorer.of_pictures)
+        median = snapshot.median_score(self._ordering.score)
         for frames, shot_scores in zip(shots, scores.split([*map(len, shots)]), strict=True):
             shot = Shot(frames, shot_scores.tolist(), median, least_drop)
             self._shots |= {frame.id: shot for frame in frames}
+
+    def peaks(self, hits: Sequence[Hit]) -> list[Hit]:
+        """The photos among some hits, and the frames that would stand for their runs."""
+        if frames := [hit for hit in hits if hit.time is not None]:
+            self._load(frames)
+        return [h for h in hits if h.time is None or self._shots[h.id].peak(h.id) == h.id]
 
     def best_frames(self, hits: Sequence[Hit]) -> list[Hit]:
         """Ranked hits, with only the first of the frames that belong to one peak."""

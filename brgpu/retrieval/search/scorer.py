@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +12,12 @@ from torch import Tensor
 
 from brgpu.detection.objects.regions import TRAITS
 from brgpu.errors import BrgpuError
+from brgpu.features.batches import chunks
 from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.evidence import Place, same_vectors
 from brgpu.retrieval.hits import Hit
 from brgpu.retrieval.matrices import as_matrix, float_blocks
-from brgpu.retrieval.region_concept import RegionWeights
+from brgpu.retrieval.search.cascade import LATE_OF_REGIONS, WATCHED, Criterion, Score, top
 from brgpu.retrieval.search.objects import Locator, MarkedBoxes
 from brgpu.retrieval.search.quantisers import block_rows
 from brgpu.retrieval.search.snapshot import Snapshot
@@ -23,8 +26,8 @@ from brgpu.retrieval.store.regions import load_code
 _WHOLE = 0.4  # the share of a picture's score that its whole vector gives
 
 
-class LeftOut:
-    """The pictures that a search passes over, since a person has judged them.
+class Marked:
+    """Pictures that a person has judged.
 
     A picture is known by its place if it was marked as an item, and by its vector in any case.
     """
@@ -43,87 +46,143 @@ class LeftOut:
         """The marked photos that the index holds."""
         return [hit for _, hit in snapshot.items.find(self._places, hidden=True, copies=False)]
 
-    def unmarked(self, hits: Sequence[Hit], snapshot: Snapshot) -> list[Hit]:
-        """The hits that are not left out."""
+    def flags(self, hits: Sequence[Hit], snapshot: Snapshot) -> list[bool]:
+        """Whether each hit's picture is one of them."""
         if not len(self._vectors):
-            return list(hits)
-        uncovered = [hit for hit in hits if not self.covers(hit, hit.time)]
-        kept = []
-        step = 8 * block_rows(snapshot.store.vectors.dim)
-        for first in range(0, len(uncovered), step):
-            block = uncovered[first : first + step]
+            return [False] * len(hits)
+        flags = []
+        for block in chunks(hits, 8 * block_rows(snapshot.store.vectors.dim)):
             vectors = snapshot.vectors([hit.id for hit in block])
-            judged = same_vectors(vectors, self._vectors.to(vectors.device)).tolist()
-            kept += [hit for hit, is_judged in zip(block, judged, strict=True) if not is_judged]
-        return kept
+            flags += same_vectors(vectors, self._vectors.to(vectors.device)).tolist()
+        return [flag or self.covers(hit, hit.time) for hit, flag in zip(hits, flags, strict=True)]
+
+    def unmarked(self, hits: Sequence[Hit], snapshot: Snapshot) -> list[Hit]:
+        """The hits that are none of them."""
+        return [hit for hit, flag in zip(hits, self.flags(hits, snapshot), strict=True) if not flag]
 
 
-class Scorer:
-    """Scores pictures by their whole vectors.
-
-    Attributes:
-        guide: (D,) weights on whole vectors, which order the pictures about as their scores do.
-        bias: What a hit's score has beyond `of_pictures`.
-        left_out: The pictures to pass over.
-    """
-
-    def __init__(self, snapshot: Snapshot, weights: Tensor, bias: float, left_out: LeftOut) -> None:
-        self._store = snapshot.store
-        self._weights = weights.to(snapshot.device)
-        self.guide = self._weights
-        self.bias = bias
-        self.left_out = left_out
-
-    def of_pictures(self, rows: Tensor) -> Tensor:
-        """Return the (n,) scores of these rows, less the bias."""
-        return self._store.vectors.score(self._weights, rows)
-
-
-class RegionScorer(Scorer):
-    """Scores pictures by their whole vectors and their best regions, and scores objects.
+class Penalty(NamedTuple):
+    """What a picture loses for showing something unwanted.
 
     Attributes:
-        object_bias: What an object's score has beyond `of_best_objects`.
-        locator: Gives the boxes in the pictures that are found.
+        amount: Gives that loss for some rows.
+        guide: (D,) weights on whole vectors that are about in proportion to it.
     """
+
+    amount: Score
+    guide: Tensor
+
+
+class Ordering:
+    """One way to rank a snapshot's pictures. A hit's score is its row's, plus `bias`."""
 
     def __init__(
-        self,
-        snapshot: Snapshot,
-        concept: Concept,
-        regions: RegionWeights,
-        left_out: LeftOut,
-        marked: MarkedBoxes,
+        self, snapshot: Snapshot, criterion: Criterion, bias: float, penalties: Sequence[Penalty]
     ) -> None:
-        bias = _WHOLE * concept.bias + (1 - _WHOLE) * regions.picture_bias
-        super().__init__(snapshot, _WHOLE * concept.weights, bias, left_out)
-        code = load_code(snapshot.device)
-        of_picture = (1 - _WHOLE) * regions.of_picture.to(snapshot.device)
-        self._picture_tables = code.tables(of_picture)
-        self._object_tables = code.tables(regions.of_object.to(snapshot.device))
-        self.guide = self._weights + of_picture[:-TRAITS]
-        self.object_bias = regions.object_bias
-        self.locator = Locator(snapshot, self._object_tables, regions.object_bias, marked)
+        self._cascade = snapshot.cascade
+        self._criterion = criterion
+        self._penalties = penalties
+        self.guide = criterion.guide - sum(penalty.guide for penalty in penalties)
+        self.bias = bias
 
-    def of_pictures(self, rows: Tensor) -> Tensor:
-        best_region = self._store.regions.best_scores(self._picture_tables, rows)
-        return super().of_pictures(rows) + best_region
+    def loss(self, rows: Tensor) -> Tensor:
+        """Return the (n,) sums of the penalties."""
+        none = torch.zeros(len(rows), device=rows.device)
+        return sum((penalty.amount(rows) for penalty in self._penalties), none)
 
-    def of_best_objects(self, rows: Tensor) -> Tensor:
-        """Return the (n,) scores of each row's best object, less the bias."""
-        return self._store.regions.best_scores(self._object_tables, rows)
+    def score(self, rows: Tensor) -> Tensor:
+        """Return the (n,) scores of these rows, less the bias."""
+        scores = self._criterion.score(rows)
+        return scores - self.loss(rows) if self._penalties else scores
+
+    def scored(self, k: int, among: Tensor | None, exact: bool) -> tuple[Tensor, Tensor]:
+        """Rows that very likely hold the best k or, if `exact`, all rows; and their scores."""
+        criterion = self._criterion._replace(score=self.score, guide=self.guide)
+        return self._cascade.shortlist(criterion, max(k, WATCHED), among, exact=exact)
+
+    @cached_property
+    def shortlist(self) -> tuple[Tensor, Tensor]:
+        """The rows that a plain search scores, and their scores, in no order."""
+        return self.scored(WATCHED, None, exact=False)
+
+    def best(self, k: int, among: Tensor | None, exact: bool) -> tuple[Tensor, Tensor]:
+        """The best k visible rows, of all or `among` these, and their scores."""
+        is_plain = k <= WATCHED and among is None and not exact
+        return top(*(self.shortlist if is_plain else self.scored(k, among, exact)), k)
 
 
-def concept_scorer(concept: Concept, snapshot: Snapshot, *, unmarked_only: bool = False) -> Scorer:
+@dataclass(frozen=True)
+class Scorer:
+    """A query on one snapshot.
+
+    Attributes:
+        pictures: Ranks pictures by their whole vectors, and by their best regions if they have any.
+        left_out: The pictures to pass over.
+        objects: With regions, ranks pictures by their best objects.
+        locator: With regions, gives the boxes in the pictures that are found.
+    """
+
+    pictures: Ordering
+    left_out: Marked
+    objects: Ordering | None = None
+    locator: Locator | None = None
+
+    def ordering(self, objects: bool) -> Ordering:
+        """That of objects, or that of pictures."""
+        if not objects:
+            return self.pictures
+        if self.objects is None:
+            raise BrgpuError("Weights score whole pictures; to find objects, give a concept.")
+        return self.objects
+
+
+def _by_vectors(weights: Tensor, snapshot: Snapshot) -> Criterion:
+    weights = weights.to(snapshot.device)
+    return Criterion(partial(snapshot.store.vectors.score, weights), weights)
+
+
+def _by_regions(whole_weights: Tensor, region_weights: Tensor, snapshot: Snapshot) -> Criterion:
+    """Mix the scores of a picture's whole vector and of its best region."""
+    whole = _by_vectors(_WHOLE * whole_weights, snapshot)
+    of_region = (1 - _WHOLE) * region_weights.to(snapshot.device)
+    tables = load_code(snapshot.device).tables(of_region)
+
+    def score(rows: Tensor) -> Tensor:
+        return whole.score(rows) + snapshot.regions.best_scores(tables, rows)
+
+    return Criterion(score, whole.guide + of_region[:-TRAITS], late=LATE_OF_REGIONS)
+
+
+def concept_scorer(
+    concept: Concept,
+    snapshot: Snapshot,
+    penalties: Sequence[Penalty] = (),
+    *,
+    unmarked_only: bool = False,
+) -> Scorer:
     """Leave out what a concept holds as wrong or, if `unmarked_only`, as right too."""
-    left_out = LeftOut(concept.negatives, concept.negative_places)
+    left_out = Marked(concept.negatives, concept.negative_places)
     if unmarked_only:
         vectors = torch.cat([concept.positives, concept.negatives])
-        left_out = LeftOut(vectors, [*concept.positive_places, *concept.negative_places])
-    if not (snapshot.regions.count and concept.region_weights):
-        return Scorer(snapshot, concept.weights, concept.bias, left_out)
-    marked = MarkedBoxes(concept.regions, right_too=unmarked_only)
-    return RegionScorer(snapshot, concept, concept.region_weights, left_out, marked)
+        left_out = Marked(vectors, [*concept.positive_places, *concept.negative_places])
+    regions = concept.region_weights
+    if not (snapshot.regions.count and regions):
+        criterion = _by_vectors(concept.weights, snapshot)
+        return Scorer(Ordering(snapshot, criterion, concept.bias, penalties), left_out)
+
+    criterion = _by_regions(concept.weights, regions.of_picture, snapshot)
+    bias = _WHOLE * concept.bias + (1 - _WHOLE) * regions.picture_bias
+    pictures = Ordering(snapshot, criterion, bias, penalties)
+    # A good box may be a small part of its picture, so whole vectors cannot order those.
+    tables = load_code(snapshot.device).tables(regions.of_object.to(snapshot.device))
+    criterion = criterion._replace(
+        score=partial(snapshot.regions.best_scores, tables),
+        rough=partial(snapshot.regions.rough_best_scores, tables),
+    )
+    objects = Ordering(snapshot, criterion, regions.object_bias, penalties)
+    marked = MarkedBoxes(concept.regions, wrong=True, right=unmarked_only)
+    locator = Locator(snapshot, tables, regions.object_bias, objects.loss, marked)
+    return Scorer(pictures, left_out, objects, locator)
 
 
 def weights_scorer(weights: Any, snapshot: Snapshot) -> Scorer:
@@ -135,4 +194,5 @@ def weights_scorer(weights: Any, snapshot: Snapshot) -> Scorer:
         )
     matrix = as_matrix(weights[None] if isinstance(weights, Tensor) else [weights])
     checked = next(float_blocks(matrix))
-    return Scorer(snapshot, checked[0], 0.0, LeftOut(checked[:0]))
+    pictures = Ordering(snapshot, _by_vectors(checked[0], snapshot), 0.0, ())
+    return Scorer(pictures, Marked(checked[:0]))

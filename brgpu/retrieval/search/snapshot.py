@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,6 +22,11 @@ from brgpu.retrieval.store.regions import load_code
 from brgpu.svm.linear import Pool
 
 _REGION_POOL = 1024
+
+
+def typical_size(dim: int) -> int:
+    """How many random items stand for a collection: 1,024, or as many as fit in 320 MB."""
+    return min(1024, 80_000_000 // dim)
 
 
 class Snapshot:
@@ -47,6 +53,16 @@ class Snapshot:
         self.count = len(self.store) - len(hidden)
         self.cascade = Cascade(self.store, hidden, self.store.rows(source.misfits()), devices)
         self._pools: dict[int, Pool] = {}
+        self._memos: WeakKeyDictionary[object, dict[str, dict[Any, Any]]] = WeakKeyDictionary()
+
+    def memo(self, name: str, owner: object) -> dict[Any, Any]:
+        """A dictionary for what is worked out about `owner` on this commit. It goes with either."""
+        return self._memos.setdefault(owner, {}).setdefault(name, {})
+
+    def passing(self, **filters: object) -> Tensor | None:
+        """The visible rows that pass the filters of `Index.search`, or None if there is none."""
+        rows = self.filters.rows(**filters)
+        return None if rows is None else self.cascade.shown(rows.to(self.device))
 
     def require_regions(self) -> None:
         """Refuse an index that knows no objects."""
@@ -68,12 +84,22 @@ class Snapshot:
         return rows if len(rows) else self.cascade.visible()[:size]
 
     @cached_property
-    def _typical_rows(self) -> Tensor:
+    def _few_rows(self) -> Tensor:
         return self.sample(128)
+
+    @cached_property
+    def typical_rows(self) -> Tensor:
+        """Some random rows that stand for the collection."""
+        return self.sample(typical_size(self.store.vectors.dim))
+
+    @property
+    def typical_pool(self) -> Pool:
+        """Their vectors."""
+        return self.pool(typical_size(self.store.vectors.dim))
 
     def median_score(self, score: Score) -> float:
         """Roughly the median of all items' scores."""
-        return float(score(self._typical_rows).median())
+        return float(score(self._few_rows).median())
 
     def pool(self, size: int) -> Pool:
         """A random sample of about `size` visible items, to learn against."""

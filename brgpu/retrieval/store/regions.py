@@ -14,6 +14,7 @@ from torch import Tensor
 from brgpu.detection.objects.regions import TRAITS, Regions
 from brgpu.encoding.balanced import BalancedCode
 from brgpu.errors import BrgpuError
+from brgpu.indexing import take
 from brgpu.kernels.region_scan import CHECKSUM_BYTES, pack_regions, region_scan, unpack_regions
 from brgpu.retrieval.store.shards import Column
 from brgpu.storage.bundle import Bundle
@@ -27,7 +28,7 @@ _BYTES = _VECTOR_BYTES + TRAITS + _BOX_BYTES
 _TRAIT_RANGES = ((-0.05, 0.3), (-12.0, 0.0), (-12.0, 0.0))  # the values of the bytes 0 and 255
 _LAST_STEP = 65_535  # of a box's side
 _FOR_WORDS = 0.7  # the share of the code's care that goes to the directions of text queries
-_BLOCK = 2**15  # pictures whose regions' scores are held at a time
+_ROUGH_BYTES = 24  # of a vector's code. The first hold its strongest components
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class RegionCode:
             {}, {"mean": mean, "analysis": analysis, "synthesis": synthesis, **vars(code)}
         )
 
-    def _trait_scale(self) -> tuple[Tensor, Tensor]:
+    def trait_scale(self) -> tuple[Tensor, Tensor]:
         """The (3,) values of a trait's byte 0, and of one step."""
         low, high = self.mean.new_tensor(_TRAIT_RANGES).unbind(1)
         return low, (high - low) / 255
@@ -70,7 +71,7 @@ class RegionCode:
         """Return the (..., 224) uint8 codes of any number of regions."""
         components = (regions.vectors - self.mean) @ self.analysis
         vectors = self.code.encode(components.flatten(0, -2)).view(*components.shape[:-1], -1)
-        low, step = self._trait_scale()
+        low, step = self.trait_scale()
         traits = ((regions.traits - low) / step).round().clamp(0, 255)
         sides = (_LAST_STEP * regions.boxes).round().int()
         parts = (vectors, traits, sides % 256, sides // 256)
@@ -81,13 +82,13 @@ class RegionCode:
         vector_codes, trait_codes, _ = codes.split([_VECTOR_BYTES, TRAITS, _BOX_BYTES], -1)
         components = self.code.decode(vector_codes.flatten(0, -2), len(self.mean))
         vectors = (components @ self.synthesis + self.mean).unflatten(0, codes.shape[:-1])
-        low, step = self._trait_scale()
+        low, step = self.trait_scale()
         return Regions(torch.cat([vectors, low + step * trait_codes], -1), boxes_of(codes))
 
     def tables(self, weights: Tensor) -> Tensor:
         """Return the (448, 16) tables by which `region_scan` applies (D + 3,) weights."""
         of_vector, of_traits = weights.split([len(self.mean), TRAITS])
-        low, step = self._trait_scale()
+        low, step = self.trait_scale()
         nibbles = torch.arange(16, device=weights.device)
         halves = torch.stack([nibbles, 16 * nibbles])  # what a byte's two halves stand for
         traits = ((of_traits * step)[:, None, None] * halves).flatten(0, 1)
@@ -118,7 +119,7 @@ def rows_of(regions: Regions, count: int) -> Tensor:
 
 
 class StoredRegions:
-    """A column with the `count` regions of each item. Every row that is read is checked."""
+    """A column with the `count` regions of each item. Whatever gives a result is checked."""
 
     def __init__(self, column: Column, count: int) -> None:
         self.column = column
@@ -146,14 +147,43 @@ class StoredRegions:
         self._require(intact, rows)
         return codes
 
-    def scores(self, tables: Tensor, rows: Tensor) -> Tensor:
-        """(n,) -> (n, count), for `RegionCode.tables`."""
-        scores = self.column.apply(
-            lambda shard, local, _: region_scan(shard, tables.to(shard.device), local), rows
-        )
+    def _bytes(self, rows: Tensor, first: int, count: int) -> Tensor:
+        """(n,) -> (n, regions, count): only some bytes of each region, which are not checked."""
+        part = slice(first * self.count, (first + count) * self.count)
+        lines = self.column.apply(lambda shard, local, _: shard[local, part], rows)
+        return lines.unflatten(1, (count, self.count)).mT
+
+    def boxes(self, rows: Tensor) -> Tensor:
+        """(n,) -> (n, count, 4), as from `boxes_of`, for rows that a scan has checked."""
+        return boxes_of(self._bytes(rows, _BYTES - _BOX_BYTES, _BOX_BYTES))
+
+    def best_traits(self, tables: Tensor, rows: Tensor) -> Tensor:
+        """(n,) -> (n, 3) the traits of each item's best region."""
+        best = self.scores(tables, rows).argmax(1, keepdim=True)
+        codes = take(self._bytes(rows, _VECTOR_BYTES, TRAITS), best)[:, 0]
+        low, step = load_code(rows.device).trait_scale()
+        return low + step * codes
+
+    def _scan(
+        self, tables: Tensor, rows: Tensor, *, lines: Tensor | None = None, best: bool = False
+    ) -> Tensor:
+        def scan(shard: Tensor, local: Tensor, _: int) -> Tensor:
+            return region_scan(shard, tables.to(shard.device), local, lines=lines, best=best)
+
+        scores = self.column.apply(scan, rows)
         self._require(~scores[:, 0].isnan(), rows)
         return scores
 
+    def scores(self, tables: Tensor, rows: Tensor) -> Tensor:
+        """(n,) -> (n, count), for `RegionCode.tables`."""
+        return self._scan(tables, rows)
+
     def best_scores(self, tables: Tensor, rows: Tensor) -> Tensor:
         """(n,) -> (n,) the score of each item's best region."""
-        return torch.cat([self.scores(tables, block).amax(1) for block in rows.split(_BLOCK)])
+        return self._scan(tables, rows, best=True)[:, 0]
+
+    def rough_best_scores(self, tables: Tensor, rows: Tensor) -> Tensor:
+        """`best_scores`, less a constant, from the first bytes of each vector and its traits."""
+        traits = torch.arange(_VECTOR_BYTES, _VECTOR_BYTES + TRAITS)
+        lines = torch.cat([torch.arange(_ROUGH_BYTES), traits])
+        return self._scan(tables, rows, lines=lines, best=True)[:, 0]

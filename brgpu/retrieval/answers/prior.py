@@ -1,0 +1,158 @@
+"""A picture's first logit: the log odds that it matches a concept, before any mark.
+
+A logistic model gives it from the picture's `features`. A second one corrects it by what the
+confident matches in the collection have in common: how many they are, and how small. Where they
+are small, more lie unseen among the low scores. `brgpu reproduce calibration` fits both.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from brgpu.detection.objects.regions import SCORE_SPREAD
+from brgpu.retrieval.answers.features import ScoreFeatures, WordFeatures
+from brgpu.retrieval.answers.sample import Sample
+from brgpu.retrieval.concept import Concept
+from brgpu.retrieval.search.snapshot import Snapshot
+from brgpu.storage.bundle import Bundle
+
+#: The shipped models.
+MODELS = Path(__file__).with_name("calibration.safetensors")
+
+_PREVALENCE = 0.25  # a logit's gain with the log of the share of confident matches
+_USUAL_SHARE = 0.01
+_LEAST_SHARE = 1e-4
+_USUAL_LOG_AREA = -3.0
+_NO_MATCHES = 0.5  # matches of the usual area that are counted in, for when there are none
+_HALF_TAUGHT = 10  # this many examples have as much say as the words
+_APT = 2.0  # words are apt if the examples outscore a usual photo by this many standard deviations
+
+#: From (n,) rows to their (n,) float64 logits, on the CPU.
+Logits = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Model:
+    """The coefficients for one kind of query and index.
+
+    Attributes:
+        first, second: (F,) float64, of the features and of `Matches.features`.
+        box: With regions, (3,) of `box_features`.
+        usual_text, usual_photo: For words on a known encoder, the (D,) mean vector of each.
+    """
+
+    first: Tensor
+    second: Tensor
+    box: Tensor | None = None
+    usual_text: Tensor | None = None
+    usual_photo: Tensor | None = None
+
+
+#: By `words_kind`; "words" and "examples" are for any encoder.
+Models = Mapping[str, Model]
+
+
+def words_kind(encoder: str, snapshot: Snapshot) -> str:
+    """The name of the model for words, on an index with this encoder."""
+    return f"{encoder}, {snapshot.store.detail}"
+
+
+@cache
+def load_models() -> Models:
+    """Return the shipped models."""
+    bundle = Bundle.load(MODELS, "calibration")
+    return {kind: Model(**bundle.part(kind).tensors) for kind in bundle.settings}
+
+
+class Matches(NamedTuple):
+    """What the confident matches in a collection have in common.
+
+    Attributes:
+        offset: What their number adds to every logit.
+        size: The mean logarithm of their objects' areas, less the usual; 0 without regions.
+    """
+
+    offset: float
+    size: float
+
+    @classmethod
+    def among(cls, logits: Tensor, weights: Tensor, log_areas: Tensor | None) -> "Matches":
+        """Sum up a sample, given its (n,) first logits and weights, and any areas."""
+        confident = weights * logits.sigmoid().square()
+        share = confident.sum() / weights.sum()
+        offset = _PREVALENCE * float(((share + _LEAST_SHARE) / _USUAL_SHARE).log())
+        if log_areas is None:
+            return cls(offset, 0.0)
+        size = confident @ (log_areas - _USUAL_LOG_AREA) / (confident.sum() + _NO_MATCHES)
+        return cls(offset, float(size))
+
+    def features(self, logits: Tensor) -> Tensor:
+        """The (n, 4) features of the second model, from (n,) first logits."""
+        ones = torch.ones_like(logits)
+        return torch.stack([logits, self.size * logits, self.size * ones, ones], 1)
+
+
+def box_features(logits: Tensor, log_objectness: Tensor) -> Tensor:
+    """The (n, 3) features of the chance that a matching picture's best box is right."""
+    return torch.stack([logits, log_objectness, torch.ones_like(logits)], 1)
+
+
+class Prior(NamedTuple):
+    """A concept's first logits on one collection.
+
+    Attributes:
+        of_sample: (n,) those of the sample that it was made with.
+        of_rows: Gives those of other rows.
+    """
+
+    of_sample: Tensor
+    of_rows: Logits
+
+
+def _prior(model: Model, features: WordFeatures | ScoreFeatures, sample: Sample) -> Prior:
+    first = features(sample.rows) @ model.first
+    log_areas = features.log_areas(sample.rows) if isinstance(features, WordFeatures) else None
+    matches = Matches.among(first, sample.weights, log_areas)
+
+    def corrected(logits: Tensor) -> Tensor:
+        return matches.features(logits) @ model.second + matches.offset
+
+    return Prior(corrected(first), lambda rows: corrected(features(rows) @ model.first))
+
+
+def _share_of_words(concept: Concept, words: Tensor, usual_photo: Tensor) -> float:
+    """How much say words have beside the examples. A name that does not fit those has none."""
+    examples = concept.positives[~concept.by_mark].cpu()
+    if not len(examples):
+        return 1.0
+    aptness = float((examples.mean(0) - usual_photo) @ words) / (_APT * SCORE_SPREAD)
+    weight = concept.example_weight
+    share = _HALF_TAUGHT / (_HALF_TAUGHT + len(examples)) if weight is None else 1 - weight
+    return 1.0 if weight == 0 else share * min(1.0, max(0.0, aptness))
+
+
+def make_prior(concept: Concept, snapshot: Snapshot, sample: Sample, models: Models) -> Prior:
+    """Judge by the words where their encoder is known, and else by how far the scores stand out."""
+
+    def by_scores() -> Prior:
+        kind = "words" if concept.by_mark.all() else "examples"
+        return _prior(models[kind], ScoreFeatures(concept, snapshot), sample)
+
+    model = models.get(words_kind(concept.encoder, snapshot))
+    if not (model and len(concept.prior)):
+        return by_scores()
+    assert model.usual_text is not None and model.usual_photo is not None
+    words = concept.prior[0].cpu() - model.usual_text
+    by_words = _prior(model, WordFeatures(words, model.usual_photo, snapshot), sample)
+    if (share := _share_of_words(concept, words, model.usual_photo)) == 1:
+        return by_words
+    other = by_scores()
+    return Prior(
+        other.of_sample.lerp(by_words.of_sample, share),
+        lambda rows: other.of_rows(rows).lerp(by_words.of_rows(rows), share),
+    )
