@@ -18,7 +18,7 @@ from brgpu.encoding.neural import Pretrained
 from brgpu.experiments.objects import Labelled, scored_classes
 from brgpu.experiments.study import Study
 from brgpu.progress import progress
-from brgpu.retrieval.answers.features import ScoreFeatures, WordFeatures
+from brgpu.retrieval.answers.features import PEOPLE, Everyday, ScoreFeatures, WordFeatures
 from brgpu.retrieval.answers.logistic import fit_logistic
 from brgpu.retrieval.answers.prior import MODELS, Matches, Model, box_features, words_kind
 from brgpu.retrieval.concept import Concept
@@ -66,19 +66,25 @@ class Case:
 
 @dataclass
 class Lessons:
-    """The cases of each kind of model, and the usual text and photo of each kind for words."""
+    """The cases of each kind of model, and what each kind for words sets them against."""
 
     cases: dict[str, list[Case]]
-    usual: dict[str, tuple[Tensor, Tensor]]
+    everyday: dict[str, Everyday]
 
 
-def _usual_text(photos: Labelled) -> Tensor:
-    encoder = photos.index.encoder
+def _everyday(photos: Labelled) -> Everyday:
+    index = photos.index
+    encoder = index.encoder
     assert isinstance(encoder, Pretrained)
+
+    def read(texts: Sequence[str]) -> Tensor:
+        return torch.stack([encoder.text_vector(text.strip()) for text in texts]).cpu()
+
     if has_regions(encoder.model):
-        return load_nouns(torch.device("cpu")).mean
-    nouns = TEXT.read_text().replace("\n", ",").strip(",").split(",")
-    return torch.stack([encoder.text_vector(noun.strip()) for noun in nouns]).mean(0).cpu()
+        text = load_nouns(torch.device("cpu")).mean
+    else:
+        text = read(TEXT.read_text().strip().replace("\n", ",").split(",")).mean(0)
+    return Everyday(text, index.vectors(range(len(index))).mean(0).cpu(), read(PEOPLE))
 
 
 def _texts(classes: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -117,13 +123,12 @@ def _gather(photos: Labelled, classes: Sequence[str], lessons: Lessons) -> None:
     rows = torch.arange(len(index))
     in_data = [photos.row(hit) for hit in index.items()]
     kind = words_kind(index.encoder_identity, snapshot)
-    usual_text, usual_photo = _usual_text(photos), index.vectors(rows).mean(0).cpu()
-    lessons.usual[kind] = usual_text, usual_photo
+    lessons.everyday[kind] = everyday = _everyday(photos)
     for name, text in progress(list(_texts(classes)), kind):
         concept = index.learn(text)
         largest = photos.largest(name)[in_data]
         right = torch.from_numpy(largest > 0)
-        features = WordFeatures(concept.prior[0].cpu() - usual_text, usual_photo, snapshot)
+        features = WordFeatures(concept.prior[0].cpu(), everyday, snapshot)
         case = Case(name, features(rows), right, features.log_areas(rows))
         _add_boxes(case, concept, photos)
         lessons.cases[kind].append(case)
@@ -144,7 +149,7 @@ def gather_lessons(study: Study, indexes: Sequence[tuple[str, str]] = INDEXES) -
     return lessons
 
 
-def _fit(cases: Sequence[Case], usual: Sequence[Tensor] = ()) -> Model:
+def _fit(cases: Sequence[Case], everyday: Everyday | None) -> Model:
     right = torch.cat([case.right for case in cases]).double()
     weights = torch.cat([case.weights for case in cases])
     of_first = torch.cat([case.features for case in cases])
@@ -172,15 +177,13 @@ def _fit(cases: Sequence[Case], usual: Sequence[Tensor] = ()) -> Model:
     box = None
     if boxes:
         box = fit_logistic(*map(torch.cat, zip(*boxes, strict=True)), precision=_RIDGE)
-    return Model(first, second, box, *usual)
+    return Model(first, second, box, everyday)
 
 
 def fit_models(lessons: Lessons, without: Sequence[str] = ()) -> dict[str, Model]:
     """Fit a model of each kind, on all classes but some."""
     return {
-        kind: _fit(
-            [case for case in cases if case.name not in without], lessons.usual.get(kind, ())
-        )
+        kind: _fit([case for case in cases if case.name not in without], lessons.everyday.get(kind))
         for kind, cases in lessons.cases.items()
     }
 
@@ -189,6 +192,5 @@ def run(study: Study) -> None:
     """Write the models to the study's folder, under the name of the shipped file."""
     bundle = Bundle()
     for kind, model in fit_models(gather_lessons(study)).items():
-        tensors = {name: value for name, value in vars(model).items() if value is not None}
-        bundle.put(kind, Bundle({}, tensors))
+        bundle.put(kind, model.bundle())
     bundle.cloned().save(study.out / MODELS.name, "calibration")

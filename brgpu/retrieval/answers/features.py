@@ -1,6 +1,7 @@
 """The numbers from which a picture's first probability comes, before any mark."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,11 @@ from brgpu.retrieval.store.regions import load_code
 #: From (n,) rows to their (n, F) float64 features, on the CPU.
 Features = Callable[[Tensor], Tensor]
 
+#: Words for people.
+PEOPLE = ("person", "people", "a person", "a photo of a person", "human", "man", "woman", "child")
+
+_LIKE_PEOPLE = (0.6, 0.85)  # the cosines between which a text comes to be one of those
+_PEOPLE_ARE_COMMON = 1.6  # chosen on VOC 2007 trainval, since all of COCO's dev photos show people
 _USUAL_LENGTH = 0.45  # of a noun's centred vector
 # Where a collection's unrelated pictures lie, even if half of it shows the thing.
 _LOW_QUANTILES = (0.08, 0.3)
@@ -27,19 +33,45 @@ def _stacked(*columns: Tensor | float) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*tensors), 1)
 
 
+class Everyday(NamedTuple):
+    """What an encoder makes of everyday texts and photos.
+
+    Attributes:
+        text, photo: (D,) the mean vector of each.
+        people: (n, D) the vectors of `PEOPLE`.
+    """
+
+    text: Tensor
+    photo: Tensor
+    people: Tensor
+
+    def usual_score(self, vector: Tensor) -> float:
+        """How much a text's (D,) vector scores without being meant, in standard deviations.
+
+        A vague text or nonsense scores highly for most photos, which counts against it. So does a
+        word for people, but rightly, since most photos show some; that counts for it.
+        """
+        words = vector - self.text
+        likeness = float(torch.cosine_similarity(self.people - self.text, words[None]).max())
+        least, most = _LIKE_PEOPLE
+        for_people = min(1.0, max(0.0, (likeness - least) / (most - least)))
+        return float(words @ self.photo) / SCORE_SPREAD * (1 - _PEOPLE_ARE_COMMON * for_people)
+
+
 class WordFeatures:
     """How well pictures fit some words. They do not depend on what else the collection holds.
 
     Args:
-        words: (D,) the words' vector, less what all texts share.
-        usual_photo: (D,) the mean vector of everyday photos.
+        vector: (D,) that of the words, on the CPU.
+        everyday: Of the same encoder.
         snapshot: The collection.
     """
 
-    def __init__(self, words: Tensor, usual_photo: Tensor, snapshot: Snapshot) -> None:
+    def __init__(self, vector: Tensor, everyday: Everyday, snapshot: Snapshot) -> None:
+        words = vector - everyday.text
         self._snapshot = snapshot
         self._weights = words.to(snapshot.device) / SCORE_SPREAD
-        self._usual_score = float(words @ usual_photo) / SCORE_SPREAD
+        self._usual_score = everyday.usual_score(vector)
         self._log_length = float((words.norm().clamp(min=1e-3) / _USUAL_LENGTH).log())
         self._tables = [
             load_code(snapshot.device).tables(torch.cat([self._weights, traits]))

@@ -1,10 +1,13 @@
 """What marks say about the pictures that have none: Gaussian-process classification.
 
-A picture's true logit is its first logit f, plus three errors that are unknown: a constant, a
-multiple of f, and a linear function of its vector, which look-alikes share. Each is normal before
+A picture's true logit is its first logit f, plus errors that are unknown: a constant, a
+multiple of f on each side of 0, and a linear function of its vector, which look-alikes share. Each is normal before
 any mark, and Laplace's approximation keeps them normal after. Nothing here reads the weights that
 were fitted to the marks, so it does not matter that those flatter them.
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +20,54 @@ from brgpu.retrieval.search.snapshot import Snapshot
 #: The most marks that are learned from. Of more, an even share is taken.
 MOST_MARKS = 400
 
-# The standard deviations of the three errors, chosen on COCO photos and on VOC 2007 trainval.
+# The standard deviations of the errors, chosen on COCO's dev photos and on VOC 2007 trainval.
 _OFFSET = 0.4
-_SLOPE = 0.15
+_SLOPES = (0.15, 0.15)  # below a first logit of 0, and above
 _LOOKS = 1.0
 _FURTHEST = 6.0  # a first logit further from 0 has no greater error
+# Some words are far off, such as broad or vague ones. So all errors are multiplied by one of these,
+# which are given with their chances before any mark. The marks choose the likeliest.
+_WIDTHS = ((1.0, 0.85), (2.5, 0.12), (6.0, 0.03))
 # Marks of one kind alone may come from someone who passes over the other kind. Together they count
 # as this many.
-_ONE_SIDED = 2
+_ONE_SIDED = 3
 _ROUNDS = 4  # of guessing which wrong boxes lie in right pictures
+
+
+class _Fit(NamedTuple):
+    """The errors of n marked pictures, for one width.
+
+    Attributes:
+        evidence: The logarithm of the marks' probability.
+        residuals: (n,) each mark's weight times what it exceeds its probability by.
+        explained: (n, n). With c the covariance of errors with theirs, they explain c @ it @ c.T.
+    """
+
+    evidence: float
+    residuals: Tensor
+    explained: Tensor
+
+
+def _fit(marks: Marks, first: Tensor, covariance: Tensor) -> _Fit:
+    """Laplace's approximation, given the (n,) first logits and the errors' (n, n) covariance."""
+    identity = torch.eye(len(first), dtype=torch.float64)
+    is_one_sided = bool(marks.right.all() or not marks.right.any())
+    weight = min(1, _ONE_SIDED / max(1, len(first))) if is_one_sided else 1
+    weights = torch.full_like(first, weight)
+    root = torch.linalg.cholesky(covariance + 1e-3 * identity)
+    chances = first.sigmoid()
+    for _ in range(_ROUNDS if (marks.reach < 1).any() else 1):
+        missed = (1 - marks.reach) * chances  # right, and yet marked wrong
+        targets = torch.where(marks.right, 1.0, missed / (missed + 1 - chances + 1e-12))
+        normal = fit_logistic(root, targets, weights, offsets=first, precision=1.0)
+        chances = (first + root @ normal).sigmoid()
+    scale = (weights * chances * (1 - chances)).sqrt().diag()
+    system = identity + scale @ covariance @ scale
+    of_right = marks.reach * chances
+    likelihood = weights @ torch.where(marks.right, of_right, 1 - of_right).log()
+    evidence = likelihood - normal @ normal / 2 - system.logdet() / 2
+    explained = scale @ torch.linalg.solve(system, scale)
+    return _Fit(float(evidence), weights * (targets - chances), explained)
 
 
 class Posterior:
@@ -34,49 +76,41 @@ class Posterior:
     Args:
         snapshot: The collection.
         marks: No more than `MOST_MARKS`.
-        logits: (n,) the first logits of the marked pictures.
+        first: (n,) the first logits of the marked pictures.
     """
 
-    def __init__(self, snapshot: Snapshot, marks: Marks, logits: Tensor) -> None:
+    def __init__(self, snapshot: Snapshot, marks: Marks, first: Tensor) -> None:
         self._snapshot = snapshot
-        self._known = self.features(marks.rows, logits)
-        count = len(logits)
+        self._known = self.features(marks.rows, first)
         gram = (self._known @ self._known.T).cpu().double()
-        is_one_sided = bool(marks.right.all() or not marks.right.any())
-        weights = torch.full_like(logits, min(1, _ONE_SIDED / max(1, count)) if is_one_sided else 1)
-        root = torch.linalg.cholesky(gram + 1e-4 * torch.eye(count))
-        chances = logits.sigmoid()
-        for _ in range(_ROUNDS if (marks.reach < 1).any() else 1):
-            missed = (1 - marks.reach) * chances  # right, and yet marked wrong
-            targets = torch.where(marks.right, 1.0, missed / (missed + 1 - chances + 1e-12))
-            errors = root @ fit_logistic(root, targets, weights, offsets=logits, precision=1.0)
-            chances = (logits + errors).sigmoid()
-        self._mean = (weights * (targets - chances)).to(self._known) @ self._known
-        scale = (weights * chances * (1 - chances)).sqrt().diag()
-        self._explained = scale @ torch.linalg.solve(torch.eye(count) + scale @ gram @ scale, scale)
+        fits = {width: _fit(marks, first, width**2 * gram) for width, _ in _WIDTHS}
+        width, _ = max(_WIDTHS, key=lambda pair: fits[pair[0]].evidence + math.log(pair[1]))
+        self._variance = width**2
+        self._explained = fits[width].explained
+        self._mean = self._variance * fits[width].residuals.to(self._known) @ self._known
 
-    def _general(self, logits: Tensor) -> Tensor:
-        """The (n, 2) features that do not depend on a picture's looks."""
-        slopes = _SLOPE * logits.clamp(-_FURTHEST, _FURTHEST)
-        general = torch.stack([torch.full_like(logits, _OFFSET), slopes], 1)
+    def _general(self, first: Tensor) -> Tensor:
+        """The (n, 3) features that do not depend on a picture's looks."""
+        parts = (torch.ones_like(first), first.clamp(-_FURTHEST, 0), first.clamp(0, _FURTHEST))
+        general = torch.stack(parts, 1) * first.new_tensor([_OFFSET, *_SLOPES])
         return general.to(self._snapshot.device, torch.float32)
 
-    def features(self, rows: Tensor, logits: Tensor) -> Tensor:
-        """Return (n, 2 + D): a picture's error is their product with a standard normal vector."""
+    def features(self, rows: Tensor, first: Tensor) -> Tensor:
+        """Return (n, 3 + D): a picture's error is their product with a normal vector."""
         vectors = self._snapshot.store.vectors.read(rows.to(self._snapshot.device))
         looks = self._snapshot.typical_pool.standardise(vectors)
-        return torch.cat([self._general(logits), _LOOKS * looks], 1)
+        return torch.cat([self._general(first), _LOOKS * looks], 1)
 
     def logits(self, rows: Tensor, first: Tensor) -> Tensor:
         """Return the (n,) likeliest logits of pictures with these `first` ones."""
         pool = self._snapshot.typical_pool
-        weights = _LOOKS * self._mean[2:] / pool.scale
+        weights = _LOOKS * self._mean[3:] / pool.scale
         looks = self._snapshot.store.vectors.score(weights, rows.to(weights.device))
-        errors = self._general(first) @ self._mean[:2] + looks - weights @ pool.mean
+        errors = self._general(first) @ self._mean[:3] + looks - weights @ pool.mean
         return first + errors.cpu()
 
     def summed_features(self, rows: Tensor, first: Tensor, amounts: Tensor) -> Tensor:
-        """Return the (1, 2 + D) features of a sum of errors, each times its entry of `amounts`."""
+        """Return the (1, 3 + D) features of a sum of errors, each times its entry of `amounts`."""
         step = block_rows(self._snapshot.store.vectors.dim)
         blocks = zip(rows.split(step), first.split(step), amounts.split(step), strict=True)
         parts = (part.to(self._mean) @ self.features(*block) for *block, part in blocks)
@@ -84,6 +118,6 @@ class Posterior:
 
     def covariance(self, features: Tensor) -> Tensor:
         """Return the (m, m) float64 covariance, after the marks, of errors with these features."""
-        before = (features @ features.T).cpu().double()
-        shared = (features @ self._known.T).cpu().double()
+        before = self._variance * (features @ features.T).cpu().double()
+        shared = self._variance * (features @ self._known.T).cpu().double()
         return before - shared @ self._explained @ shared.T

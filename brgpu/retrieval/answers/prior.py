@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from brgpu.detection.objects.regions import SCORE_SPREAD
-from brgpu.retrieval.answers.features import ScoreFeatures, WordFeatures
+from brgpu.retrieval.answers.features import Everyday, ScoreFeatures, WordFeatures
 from brgpu.retrieval.answers.sample import Sample
 from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.search.snapshot import Snapshot
@@ -43,14 +43,27 @@ class Model:
     Attributes:
         first, second: (F,) float64, of the features and of `Matches.features`.
         box: With regions, (3,) of `box_features`.
-        usual_text, usual_photo: For words on a known encoder, the (D,) mean vector of each.
+        everyday: For words on a known encoder, what they are set against.
     """
 
     first: Tensor
     second: Tensor
     box: Tensor | None = None
-    usual_text: Tensor | None = None
-    usual_photo: Tensor | None = None
+    everyday: Everyday | None = None
+
+    def bundle(self) -> Bundle:
+        """What a file holds."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return Bundle({}, tensors | (self.everyday._asdict() if self.everyday else {}))
+
+    @classmethod
+    def from_bundle(cls, bundle: Bundle) -> "Model":
+        """The inverse of `bundle`."""
+        tensors = bundle.tensors
+        everyday = (
+            Everyday(*map(tensors.__getitem__, Everyday._fields)) if "text" in tensors else None
+        )
+        return cls(tensors["first"], tensors["second"], tensors.get("box"), everyday)
 
 
 #: By `words_kind`; "words" and "examples" are for any encoder.
@@ -66,7 +79,7 @@ def words_kind(encoder: str, snapshot: Snapshot) -> str:
 def load_models() -> Models:
     """Return the shipped models."""
     bundle = Bundle.load(MODELS, "calibration")
-    return {kind: Model(**bundle.part(kind).tensors) for kind in bundle.settings}
+    return {kind: Model.from_bundle(bundle.part(kind)) for kind in bundle.settings}
 
 
 class Matches(NamedTuple):
@@ -125,12 +138,13 @@ def _prior(model: Model, features: WordFeatures | ScoreFeatures, sample: Sample)
     return Prior(corrected(first), lambda rows: corrected(features(rows) @ model.first))
 
 
-def _share_of_words(concept: Concept, words: Tensor, usual_photo: Tensor) -> float:
+def _share_of_words(concept: Concept, everyday: Everyday) -> float:
     """How much say words have beside the examples. A name that does not fit those has none."""
     examples = concept.positives[~concept.by_mark].cpu()
     if not len(examples):
         return 1.0
-    aptness = float((examples.mean(0) - usual_photo) @ words) / (_APT * SCORE_SPREAD)
+    words = concept.prior[0].cpu() - everyday.text
+    aptness = float((examples.mean(0) - everyday.photo) @ words) / (_APT * SCORE_SPREAD)
     weight = concept.example_weight
     share = _HALF_TAUGHT / (_HALF_TAUGHT + len(examples)) if weight is None else 1 - weight
     return 1.0 if weight == 0 else share * min(1.0, max(0.0, aptness))
@@ -144,12 +158,10 @@ def make_prior(concept: Concept, snapshot: Snapshot, sample: Sample, models: Mod
         return _prior(models[kind], ScoreFeatures(concept, snapshot), sample)
 
     model = models.get(words_kind(concept.encoder, snapshot))
-    if not (model and len(concept.prior)):
+    if not (model and model.everyday and len(concept.prior)):
         return by_scores()
-    assert model.usual_text is not None and model.usual_photo is not None
-    words = concept.prior[0].cpu() - model.usual_text
-    by_words = _prior(model, WordFeatures(words, model.usual_photo, snapshot), sample)
-    if (share := _share_of_words(concept, words, model.usual_photo)) == 1:
+    by_words = _prior(model, WordFeatures(concept.prior[0].cpu(), model.everyday, snapshot), sample)
+    if (share := _share_of_words(concept, model.everyday)) == 1:
         return by_words
     other = by_scores()
     return Prior(
