@@ -123,3 +123,9 @@ def test_proposer(reproduce, coco, tmp_path):
         made = Bundle.load(tmp_path / "proposer" / shipped.name, kind).tensors
         shapes = {name: value.shape for name, value in Bundle.load(shipped, kind).tensors.items()}
         assert {name: value.shape for name, value in made.items()} == shapes
+
+
+def test_duplicates(reproduce):
+    tables, _ = reproduce("duplicates")
+    assert tables["unedited"] == {}
+    assert tables["copies"]["half size"][::2] == tables["copies"]["JPEG 30"][::2] == ["100.00", "0"]

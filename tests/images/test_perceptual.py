@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
+from brgpu.experiments.edits import EDITS, recompressed
 from brgpu.images.perceptual import HASH_BYTES, are_copies, copy_groups, perceptual_hash
 from tests.images import lookalikes
-from tests.images.lookalikes import EDITS
 
 
 def hashes(images):
@@ -59,7 +59,7 @@ def test_flat_pictures_are_copies_only_in_one_colour():
     colours = itertools.product((0, 20, 128, 255), repeat=3)
     pictures = [Image.new("RGB", (90, 60), colour) for colour in colours]
     assert copy_groups(hashes(pictures)) == list(range(64))
-    saved = [lookalikes.recompressed(picture, quality=75) for picture in pictures]
+    saved = [recompressed(picture, quality=75) for picture in pictures]
     assert (are_copies(hashes(pictures), squashed(saved)) == np.eye(64)).all()
 
 
