@@ -42,7 +42,7 @@ _CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
 _COSINES = np.cos(np.pi * np.arange(3, 17)[:, None] * _CENTRES) * np.sin(np.pi * _CENTRES) / _SIDE
 _FAINT = 0.02  # grey levels; a smaller coefficient counts as negative, so blank areas are stable
 
-# Fewer signs than `MOST_SIGNS` may differ between copies
+# Limits below `MOST_SIGNS` on the signs that may differ between copies:
 _MOST_SIGNS_ALIGNED = 24  # if neither seems trimmed
 _MOST_SIGNS_UNTRIMMED = 20  # if their sizes show that neither is
 _MOST_SIGNS_MARKED = 14  # if one has a caption or a watermark

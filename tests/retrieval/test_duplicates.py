@@ -195,6 +195,25 @@ def test_clips_of_a_fixed_camera_differ_by_a_visitor_or_by_their_dates(pictures,
     assert groups_of(index_of(folder)) == []
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM pictures WHERE id = 1",
+        "UPDATE pictures SET width = 'wide'",
+        "UPDATE files SET taken = 'never'",
+        "UPDATE files SET path = 7",
+    ],
+)
+def test_a_damaged_catalogue_is_reported(pictures, folder, damage):
+    film(folder / "a.mp4", pictures[:2], rate=2)
+    shutil.copy(folder / "a.mp4", folder / "b.mp4")
+    index = index_of(folder)
+    with closing(sqlite3.connect(index.path / "catalogue.sqlite")) as db, db:
+        db.execute(damage)
+    with pytest.raises(brgpu.BrgpuError, match="is damaged"):
+        index.duplicates()
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_bare_vectors_go_by_their_cosine(tmp_path, seed):
     generator = torch.Generator().manual_seed(seed)
@@ -229,6 +248,17 @@ def test_an_index_without_hashes_reads_the_files(tmp_path, caplog):
     assert "cannot be read now" in caplog.text
     assert len({"astronaut.jpg", "rocket.jpg", "cat.jpg", "cat-copy.jpg"} & {*folded(index)}) == 2
     assert (path / "catalogue.sqlite").read_bytes() == before
+
+
+def test_videos_without_hashes_are_read_too(tmp_path):
+    folder = tmp_path / "album"
+    index = brgpu.Index.open(earlier_index(folder))
+    with av.open(str(folder / "clip.mp4")) as clip:
+        rate = clip.streams.video[0].average_rate
+        frames = [frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)]
+    encode_video(tmp_path / "converted.mkv", frames, "mpeg4", {"qmax": "3"}, rate=rate)
+    index.add(tmp_path / "converted.mkv")
+    assert [sorted(g) for g in groups_of(index, media="video")] == [["clip.mp4", "converted.mkv"]]
 
 
 def test_real_photos_of_one_subject(data, tmp_path):

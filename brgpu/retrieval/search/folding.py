@@ -90,13 +90,16 @@ class _Copies:
         table = self._read_hashed([range(hit.id, hit.id + 1) for hit in (*a, *b)])
         pictures = Pictures(table)
         signs = pictures.hashes.signs
-        same_content = table["key"][: len(a), None] == table["key"][len(a) :]
+        _, contents = np.unique(table["key"], return_inverse=True)
+        same_content = contents[: len(a), None] == contents[len(a) :]
         is_similar = have_similar_signs(signs[: len(a)], signs[len(a) :])
         rows, columns = np.nonzero(same_content | is_similar)
         copies = np.zeros((len(a), len(b)), bool)
         copies[rows, columns] = np.isfinite(pictures.distance(rows, len(a) + columns))
 
         times = table["time"]
+        if np.isnan(times[: len(a)]).all():
+            return copies
         same_time = np.abs(times[: len(a), None] - times[len(a) :]) <= SAMPLING_STEP / 2
         rows, columns = np.nonzero(same_time & ~same_content & ~copies)
         copies[rows, columns] = self._in_copies_of_a_video(table, rows, len(a) + columns)

@@ -178,12 +178,13 @@ class Catalogue:
 
     def _file_table(self, column: str, kind: str) -> Table:
         columns = np.dtype([("first", "i8"), ("count", "i8"), (column, kind)])
-        files = self._table(columns, f"SELECT first, count, {column} FROM files WHERE NOT hidden")
+        query = f"SELECT first, count, {column} FROM files WHERE NOT hidden ORDER BY first"
+        files = self._table(columns, query)
         _require(bool((files["count"] >= 0).all()))
         return files
 
     def paths(self) -> Table:
-        """The `first` id, the `count` of items and the `path` of each visible record."""
+        """The `first` id, the `count` of items and the `path` of each visible record, in order."""
         files = self._file_table("path", "O")
         _require(set(map(type, files["path"])) <= {bytes})
         return files
@@ -355,7 +356,12 @@ class Catalogue:
                 AND first < ?2 AND first + count > ?1 AND key NOT NULL
             ORDER BY first, id
         """
-        return self._table(_PICTURE_TABLE, query, ids.start, ids.stop)
+        table = self._table(_PICTURE_TABLE, query, ids.start, ids.stop)
+        firsts, places, listed = np.unique(table["first"], return_index=True, return_counts=True)
+        ends = np.minimum(firsts + table["count"][places], ids.stop)
+        if (listed != ends - np.maximum(firsts, ids.start)).any():
+            raise sqlite3.DatabaseError("it lacks some frames of a video")
+        return table
 
     def shot(self, record: Record, frame: Picture) -> range:
         """The ids of the shot that holds a frame of this video."""
