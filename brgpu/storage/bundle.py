@@ -20,7 +20,7 @@ from brgpu.errors import BrgpuError, MissingError
 from brgpu.storage.atomic import PathLike, replacing, set_mode
 
 #: The format version that this release writes of each kind, if not 1. All earlier ones open.
-VERSIONS = {"concept": 2, "detector": 2, "encoder": 2, "index": 3, "page": 2}
+VERSIONS = {"concept": 2, "detector": 2, "encoder": 2, "index": 3, "page": 3}
 
 
 def check_version(path: PathLike, kind: str, version: int) -> None:

@@ -27,6 +27,7 @@ def test_every_route_needs_the_token(connect, collection, scenes):
     routes = client.get("openapi.json").json()["paths"] | {"/api/openapi.json": ["get"]}
     assert len(routes) > 15
     values = {"key": next(collection.items()).key, "side": "picture", "kind": "csv"}
+    values["meaning"] = "sense"
     del client.headers["Authorization"]
     for route, methods in routes.items():
         url = "http://localhost" + route.format(id=1, number=1, **values)

@@ -17,6 +17,7 @@ from PIL import Image
 import brgpu
 from brgpu.app.cli import main
 from brgpu.app.page import guard
+from brgpu.app.page.jobs import Order
 from tests.app.conftest import begin, client_of
 from tests.helpers import ROOT, add_comment, write_fixed_camera
 
@@ -169,8 +170,8 @@ def test_the_worker_leaves_stdin_alone_and_ends_with_its_reader():
         "import brgpu, threading; from brgpu.app.page import worker;"
         "brgpu.Index.open = lambda *_, **__: threading.Event().wait(); worker.main()"
     )
-    order = '{"kind": "train", "project": 1, "index": "", "notes": "", "device": "cpu"}'
-    command = [sys.executable, "-c", endless_job, order]
+    order = Order(kind="train", project=1, concept=1, index="", notes="", device="cpu")
+    command = [sys.executable, "-c", endless_job, order.model_dump_json()]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, **pipes) as worker:
         try:

@@ -1,17 +1,16 @@
 """The page's exports, as one file each."""
 
-import shutil
 import tempfile
 import zipfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from fastapi.responses import FileResponse
 from starlette.background import BackgroundTask
 
-from brgpu.app.page.notes import Project
-from brgpu.app.page.session import Session
-from brgpu.errors import BrgpuError
+import brgpu
+from brgpu.app.page.work import ClassWork
+from brgpu.retrieval.export import write_table
 
 
 def _zipped(folder: Path, top: str) -> Path:
@@ -28,42 +27,26 @@ def _zipped(folder: Path, top: str) -> Path:
     return target
 
 
-def _write(
-    session: Session,
-    project: Project,
-    kind: str,
-    target: Path,
-    *,
-    count: int,
-    checked: bool,
-    **filters: Any,
-) -> Path:
-    """Write one kind of export at or beside `target`, and return its path."""
-    if kind in ("coco", "voc", "yolo"):
-        data = session.dataset(project, proposals=not checked, copies=True)
-        if not any(data.counts().values()):
-            raise BrgpuError("There are no boxes to export yet.")
-        data.export(target, kind)
-    elif kind == "concept":
-        session.concept(project).save(target := target.with_suffix(".concept"))
-    elif kind == "detector":
-        if not (saved := session.notes.file(project.id, "detector")).exists():
-            raise BrgpuError("There is no detector to export yet.")
-        shutil.copyfile(saved, target := target.with_suffix(".brdet"))
-    else:
-        target = target if kind == "files" else target.with_suffix(f".{kind}")
-        session.best(project, count, **filters).export(target)
-    return target
+def write_hits(hits: Sequence[brgpu.Hit], work: ClassWork, target: Path) -> None:
+    """Write hits as a table, with each picture's mark, or without a suffix as copied files."""
+    if not target.suffix:
+        brgpu.Hits(hits).export(target)
+        return
+    records = zip(hits, brgpu.Hits(hits).records(), strict=True)
+    write_table([record | {"mark": work.label(hit.key).mark} for hit, record in records], target)
 
 
-def download(session: Session, project: Project, kind: str, **options: Any) -> FileResponse:
-    """Made in a temporary folder, which goes once the file is sent."""
-    stem = "".join(c if c.isalnum() else "-" for c in project.name)[:60].strip("-") or "brgpu"
+def download(title: str, name: str, write: Callable[[Path], None]) -> FileResponse:
+    """Send what `write` puts at a path of this `name`, under a name made from `title`.
+
+    A folder is zipped. It is all made in a private temporary folder, which goes once it is sent.
+    """
+    stem = "".join(c if c.isalnum() else "-" for c in title)[:60].strip("-") or "brgpu"
     work = tempfile.TemporaryDirectory()
     try:
-        path = _write(session, project, kind, Path(work.name, kind), **options)
+        write(path := Path(work.name, name))
         if path.is_dir():
-            stem = f"{stem}-{kind}"
+            stem = f"{stem}-{name}"
             path = _zipped(path, stem)
     except BaseException:
         work.cleanup()

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_UPLOAD = 512 * 10**6
-_UPLOAD = re.compile(r"/api/concepts/\d+/uploads")
+_UPLOAD = re.compile(r"/api(/concepts/\d+)?/uploads")
 _MAX_JSON = 4 * 10**6
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; frame-ancestors 'none'; base-uri 'none'"),
@@ -106,7 +106,11 @@ class Guard:
 
         async def marked(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *_HEADERS]
+                headers = [*message["headers"], *_HEADERS]
+                # Answers are private, and stored scripts would be stale after an upgrade.
+                if not any(name == b"cache-control" for name, _ in headers):
+                    headers.append((b"cache-control", b"no-store"))
+                message["headers"] = headers
             await send(message)
 
         await (self._refusal(Request(scope)) or self._app)(scope, limited, marked)

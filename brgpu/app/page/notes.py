@@ -1,48 +1,26 @@
-"""What a person has told the page: concepts, examples, marks and boxes, saved as they come."""
+"""The folder that holds what people have told the page, and reading it."""
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
+from brgpu.app.page.history import Step, next_step, revise
+from brgpu.app.page.labels import Box, Label, Proposal
+from brgpu.app.page.schema import migrate
 from brgpu.errors import BrgpuError, MissingError
 from brgpu.images.walk import IGNORE_MARK
-from brgpu.storage.bundle import check_version
-
-_VERSION_1 = """
-CREATE TABLE concepts (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, text TEXT, sense INT);
-CREATE TABLE examples (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    concept INT NOT NULL REFERENCES concepts ON DELETE CASCADE,
-    crop TEXT, struck INT NOT NULL DEFAULT 0);
-CREATE TABLE marks (
-    id INTEGER PRIMARY KEY, concept INT NOT NULL REFERENCES concepts ON DELETE CASCADE,
-    key TEXT NOT NULL, verdict TEXT);
-CREATE INDEX marks_by_concept ON marks (concept);
-CREATE TABLE boxes (
-    concept INT REFERENCES concepts ON DELETE CASCADE, key TEXT, boxes TEXT NOT NULL,
-    scores TEXT, best REAL, PRIMARY KEY (concept, key));
-"""
-_VERSION_2 = "ALTER TABLE marks ADD start REAL; ALTER TABLE marks ADD stop REAL"
-_STEPS = (_VERSION_1, _VERSION_2)  # each makes its format version from the one before
-
-Box = tuple[float, float, float, float]
-Span = tuple[float, float]
+from brgpu.storage.bundle import VERSIONS, check_version
 
 
-class BoxSummary(NamedTuple):
-    """How many `boxes` a picture has, and whether a person has `checked` them."""
-
-    key: str
-    boxes: int
-    checked: bool
+class NotesError(BrgpuError):
+    """The notes cannot be read or written, as on a full disk. A later try may succeed."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Example:
     """A picture that was uploaded, cropped from a hit or fetched."""
 
@@ -51,25 +29,53 @@ class Example:
     struck: bool
 
 
-@dataclass
-class Project:
-    """One search on the page, with all that a person has said for it, apart from boxes.
+@dataclass(frozen=True)
+class Class:
+    """One thing that a project looks for. The JSON API calls it a concept, and so do its ids here.
 
-    The page and its JSON API call it a concept. A `brgpu.Concept` is learned from it on demand.
-    Items go by their `Hit.key`.
+    A `brgpu.Concept` is learned from it, and from its labels, on demand.
+
+    Attributes:
+        text: The words that were searched for.
+        without: Words for what is not wanted.
+        meaning: The name of the file of the meaning that was last chosen.
+        sense: That meaning's number in the list that it was chosen from.
+    """
+
+    id: int
+    project: int
+    name: str
+    text: str | None
+    without: str | None
+    meaning: str | None
+    sense: int | None
+    examples: tuple[Example, ...]
+
+
+@dataclass(frozen=True)
+class Project:
+    """Some classes, with one history, one detector and one dataset.
+
+    Attributes:
+        revision: Grows with every change, a job's too.
+        job: The last job's status, as JSON.
+        classes: By id, the oldest first.
+        undo, redo: The step that each would take.
     """
 
     id: int
     name: str
-    text: str | None
-    sense: int | None
-    examples: list[Example]
-    marks: dict[str, str]  #: key -> "right" or "wrong", the latest last
-    spans: dict[str, Span]  #: key -> the seconds of video that its mark covers
+    revision: int
+    job: str | None
+    classes: dict[int, Class]
+    undo: Step | None
+    redo: Step | None
 
-    def marked(self, relevance: str) -> list[str]:
-        """The keys that are marked "right", or those marked "wrong"."""
-        return [key for key, mark in self.marks.items() if mark == relevance]
+    def class_(self, concept: int) -> Class:
+        """Return one of its classes."""
+        if concept not in self.classes:
+            raise MissingError(f"There is no concept {concept} in the project.")
+        return self.classes[concept]
 
 
 class Notes:
@@ -78,178 +84,121 @@ class Notes:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
-        with self._db() as db:
-            db.execute("BEGIN IMMEDIATE")
+        with self.transaction(write=True) as db:
             version = db.execute("PRAGMA user_version").fetchone()[0]
             check_version(folder, "page", version)
-            if version < len(_STEPS):
-                for statement in ";".join(_STEPS[version:]).split(";"):
-                    db.execute(statement)
-                db.execute(f"PRAGMA user_version = {len(_STEPS)}")
+            if version < VERSIONS["page"]:
+                migrate(db, version)
         (folder / "files").mkdir(exist_ok=True)
         (folder / "files" / IGNORE_MARK).touch()
 
     @contextmanager
-    def _db(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        """Give a steady view or, one writer at a time, a place for changes that go in together."""
         try:
             with closing(sqlite3.connect(self.folder / "notes.sqlite", timeout=30)) as db, db:
                 db.executescript(
                     "PRAGMA trusted_schema = OFF; PRAGMA foreign_keys = ON; "
                     "PRAGMA journal_mode = TRUNCATE"
                 )
+                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield db
         except sqlite3.IntegrityError as error:
-            raise MissingError("There is no such concept.") from error
+            raise MissingError("There is no such project.") from error
         except sqlite3.DatabaseError as error:
-            raise BrgpuError(f"The notes in {self.folder} cannot be used: {error}.") from error
+            raise NotesError(f"The notes in {self.folder} cannot be used: {error}.") from error
 
-    def _run(self, statement: str, *values: Any) -> list[Any]:
-        with self._db() as db:
-            return db.execute(statement, values).fetchall()
+    def file(self, concept: int, name: int | str) -> Path:
+        """Where a class keeps an example, by its id, or a meaning, by its name."""
+        return self.folder / "files" / f"{concept:d}-{name}"
 
-    def file(self, project: int, name: object) -> Path:
-        """Where a concept keeps an example, by its id, or its "detector" or "sense"."""
-        return self.folder / "files" / f"{project:d}-{name}"
+    def detector_file(self, project: int) -> Path:
+        """Where a project keeps its detector."""
+        return self.folder / "files" / f"{project:d}-detector"
 
-    def project_ids(self) -> list[int]:
-        """The concepts' ids, the newest first."""
-        return [number for (number,) in self._run("SELECT id FROM concepts ORDER BY id DESC")]
+    def job_folder(self, project: int) -> Path:
+        """Where a project's job keeps unfinished files."""
+        return self.folder / "files" / f"job-{project:d}.part"
 
-    def create(self, name: str, text: str | None) -> int:
-        """Start a concept, and return its id, which is never used again."""
-        return self._run("INSERT INTO concepts VALUES (NULL, ?, ?, NULL) RETURNING id", name, text)[
-            0
-        ][0]
-
-    def named(self, text: str) -> int | None:
-        """The latest concept with these words, unless it was given another name."""
-        return self._run(
-            "SELECT max(id) FROM concepts WHERE text = ? AND name = ?", text, text[:80]
-        )[0][0]
+    def projects(self) -> list[Project]:
+        """Return every project, the newest first."""
+        with self.transaction() as db:
+            ids = db.execute("SELECT id FROM projects ORDER BY id DESC").fetchall()
+            return [read_project(db, number) for (number,) in ids]
 
     def project(self, project: int) -> Project:
-        """A concept as it stands."""
-        with self._db() as db:
-            db.execute("BEGIN")
-            if not (row := db.execute("SELECT * FROM concepts WHERE id = ?", [project]).fetchone()):
-                raise MissingError(f"There is no concept {project}.")
-            query = "SELECT {} FROM {} WHERE concept = ? ORDER BY id"
-            marks: dict[str, str] = {}
-            examples = [
-                Example(number, crop and tuple(json.loads(crop)), bool(struck))
-                for number, crop, struck in db.execute(
-                    query.format("id, crop, struck", "examples"), [project]
-                )
-            ]
-            spans: dict[str, Span] = {}
-            log = db.execute(query.format("key, verdict, start, stop", "marks"), [project])
-            for key, relevance, start, stop in log:
-                marks.pop(key, None)
-                if relevance:
-                    marks[key] = relevance
-                if start is not None:
-                    spans[key] = (start, stop)
-        number, name, text, sense = row
-        return Project(number, name, text, sense, examples, marks, spans)
+        """Return a project as it stands."""
+        with self.transaction() as db:
+            return read_project(db, project)
 
-    def rename(self, project: int, name: str) -> None:
-        """The name is also the class of its boxes."""
-        self._run("UPDATE concepts SET name = ? WHERE id = ?", name, project)
+    def set_job(self, project: int, status: str | None) -> None:
+        """Keep the status of a project's job, so that it outlives the server."""
+        with self.transaction(write=True) as db:
+            db.execute("UPDATE projects SET job = ? WHERE id = ?", (status, project))
+            revise(db, project)
 
-    def set_sense(self, project: int, sense: int | None) -> None:
-        """Say which sense its file of that name holds."""
-        self._run("UPDATE concepts SET sense = ? WHERE id = ?", sense, project)
+    def propose(self, project: int, key: str, by_class: Mapping[int, Proposal]) -> None:
+        """Replace the detector's earlier boxes in a picture."""
+        with self.transaction(write=True) as db:
+            changes = db.total_changes
+            for concept, proposal in by_class.items():
+                query = "SELECT 1 FROM proposals WHERE concept = ? AND key = ?"
+                if proposal.boxes or db.execute(query, (concept, key)).fetchone():
+                    row = (concept, key, json.dumps(proposal.boxes), json.dumps(proposal.scores))
+                    db.execute("REPLACE INTO proposals VALUES (NULL, ?, ?, ?, ?)", row)
+            if db.total_changes > changes:
+                revise(db, project)
 
-    def delete(self, project: int) -> None:
-        """With all that belongs to it."""
-        self._run("DELETE FROM concepts WHERE id = ?", project)
-        for path in self.folder.glob(f"files/{project:d}-*"):
-            path.unlink()
 
-    def add_example(self, project: int, picture: Path) -> None:
-        """Move a file from this folder to its place. The senses were those of other examples."""
-        with self._db() as db:
-            number = db.execute("INSERT INTO examples (concept) VALUES (?)", [project]).lastrowid
-            db.execute("UPDATE concepts SET sense = NULL WHERE id = ?", [project])
-            picture.replace(self.file(project, number))
+def project_of(db: sqlite3.Connection, concept: int) -> int:
+    """Return the id of the project that has a class."""
+    query = "SELECT project FROM concepts WHERE id = ? AND NOT removed"
+    if not (row := db.execute(query, [concept]).fetchone()):
+        raise MissingError(f"There is no concept {concept}.")
+    return int(row[0])
 
-    def change_example(self, project: int, example: Example) -> None:
-        """Store its crop, and whether it is struck out."""
-        crop = example.crop and json.dumps(example.crop)
-        self._run(
-            "UPDATE examples SET crop = ?, struck = ? WHERE id = ? AND concept = ?",
-            crop,
-            example.struck,
-            example.id,
-            project,
-        )
 
-    def mark(self, project: int, relevances: dict[str, str | None], spans: dict[str, Span]) -> None:
-        """Add to the log of marks. None takes a mark off, and a video frame's has a span."""
-        rows = [(project, key, relevance) for key, relevance in relevances.items()]
-        entries = [
-            (*row, *spans.get(key, (None, None))) for key, row in zip(relevances, rows, strict=True)
-        ]
-        with self._db() as db:
-            db.executemany("INSERT INTO marks VALUES (NULL, ?, ?, ?, ?, ?)", entries)
-            # A picture that is marked wrong has been checked.
-            refused = "concept = ? AND key = ? AND ? = 'wrong' AND scores NOT NULL"
-            db.executemany(f"DELETE FROM boxes WHERE {refused}", rows)
+def read_project(db: sqlite3.Connection, project: int) -> Project:
+    """Return a project, without its removed classes and examples."""
+    query = "SELECT name, revision, job FROM projects WHERE id = ?"
+    if not (row := db.execute(query, [project]).fetchone()):
+        raise MissingError(f"There is no project {project}.")
+    name, revision, job = row
+    examples = defaultdict(list)
+    query = (
+        "SELECT concept, e.id, crop, struck FROM examples e JOIN concepts c ON c.id = concept "
+        "WHERE project = ? AND NOT e.removed ORDER BY e.id"
+    )
+    for concept, number, crop, struck in db.execute(query, [project]):
+        examples[concept].append(Example(number, crop and tuple(json.loads(crop)), bool(struck)))
+    query = (
+        "SELECT id, name, text, unwanted, meaning, sense FROM concepts "
+        "WHERE project = ? AND NOT removed ORDER BY id"
+    )
+    classes = {
+        number: Class(number, project, title, text, without, meaning, sense, (*examples[number],))
+        for number, title, text, without, meaning, sense in db.execute(query, [project])
+    }
+    undo = next_step(db, project, "undo")
+    redo = next_step(db, project, "redo")
+    return Project(project, name, revision, job, classes, undo, redo)
 
-    def undo(self, project: int) -> str | None:
-        """Forget the last entry of that log, and return its key."""
-        last = "id = (SELECT max(id) FROM marks WHERE concept = ?)"
-        rows = self._run(f"DELETE FROM marks WHERE {last} RETURNING key", project)
-        return rows[0][0] if rows else None
 
-    def draw(self, project: int, key: str, boxes: list[Box] | None) -> None:
-        """A person's word on all the objects in a picture. None takes it back."""
-        if boxes is None:
-            self._run("DELETE FROM boxes WHERE concept = ? AND key = ?", project, key)
-        else:
-            self._run(
-                "REPLACE INTO boxes VALUES (?, ?, ?, NULL, NULL)", project, key, json.dumps(boxes)
-            )
+def read_labels(db: sqlite3.Connection, concept: int) -> dict[str, Label]:
+    """Return a class's labels, by the keys that they were saved under, the latest last."""
+    query = "SELECT key, label FROM labels WHERE concept = ? ORDER BY position, key"
+    return {key: Label.from_json(label) for key, label in db.execute(query, [concept])}
 
-    def propose(self, project: int, key: str, boxes: list[Box], scores: list[float]) -> None:
-        """A detector's boxes, best first. They replace its earlier ones, never a person's."""
-        values = project, key, json.dumps(boxes), json.dumps(scores), max(scores, default=0)
-        with self._db() as db:
-            db.execute(
-                "DELETE FROM boxes WHERE concept = ? AND key = ? AND scores NOT NULL", values[:2]
-            )
-            if boxes:
-                db.execute("INSERT OR IGNORE INTO boxes VALUES (?, ?, ?, ?, ?)", values)
 
-    def boxes(self, project: int, keys: list[str]) -> dict[str, dict[str, Any]]:
-        """By key: a picture's `boxes`, and their `scores` or, if they are a person's, None."""
-        rows = self._run(
-            "SELECT key, boxes, scores FROM boxes "
-            "WHERE concept = ? AND key IN (SELECT value FROM json_each(?))",
-            project,
-            json.dumps(keys),
-        )
-        return {key: {"boxes": json.loads(b), "scores": s and json.loads(s)} for key, b, s in rows}
-
-    def box_summaries(self, project: int) -> list[BoxSummary]:
-        """One for each picture with boxes: the likeliest proposals first, and then a person's."""
-        rows = self._run(
-            "SELECT key, json_array_length(boxes), scores ISNULL FROM boxes "
-            "WHERE concept = ? ORDER BY best DESC, rowid",
-            project,
-        )
-        return [BoxSummary(key, count, bool(checked)) for key, count, checked in rows]
-
-    def rekey(self, project: int, new_keys: dict[str, str]) -> None:
-        """Move marks and boxes to their pictures' new keys, but never over a person's boxes."""
-        rows = [(project, old, new) for old, new in new_keys.items()]
-        with self._db() as db:
-            db.executemany("UPDATE marks SET key = ?3 WHERE concept = ?1 AND key = ?2", rows)
-            db.executemany(
-                "DELETE FROM boxes WHERE concept = ?1 AND key = ?3 AND scores NOT NULL "
-                "AND EXISTS (SELECT 1 FROM boxes WHERE concept = ?1 AND key = ?2)",
-                rows,
-            )
-            db.executemany(
-                "UPDATE OR IGNORE boxes SET key = ?3 WHERE concept = ?1 AND key = ?2", rows
-            )
+def read_proposals(
+    db: sqlite3.Connection, concept: int, after: int
+) -> tuple[dict[str, Proposal], int]:
+    """Return a class's proposals that are newer than the number `after`, and the newest number."""
+    # The plus keeps SQLite to the range of ids, which is mostly empty.
+    query = "SELECT key, boxes, scores FROM proposals WHERE id > ? AND +concept = ? ORDER BY id"
+    proposals = {
+        key: Proposal(tuple(map(tuple, json.loads(boxes))), tuple(json.loads(scores)))
+        for key, boxes, scores in db.execute(query, (after, concept))
+    }
+    (newest,) = db.execute("SELECT max(id) FROM proposals").fetchone()
+    return proposals, max(after, newest or 0)

@@ -1,271 +1,200 @@
-"""The page's steps, as calls of the Python API on what the notes hold."""
+"""An index and the notes on it: reading a project's work, and changing its labels."""
 
-import io
-import os
-import secrets
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import sqlite3
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 import brgpu
-from brgpu.app.page.notes import Box, Notes, Project, Span
-from brgpu.app.page.work import Keys, Work
-from brgpu.datasets.entry import Entry
-from brgpu.encoding.identity import same_encoder
-from brgpu.errors import MissingError
-from brgpu.images.load import ImageLike, image_size, load_image, longest_side
+from brgpu.app.page import history
+from brgpu.app.page.classes import separate_names
+from brgpu.app.page.history import ConflictError, Direction, Recorder, Step
+from brgpu.app.page.labels import Box, Edit, Label, Mark, Span, as_boxes, describe, merge
+from brgpu.app.page.learner import Learner
+from brgpu.app.page.notes import Notes, project_of, read_project
+from brgpu.app.page.work import Work, WorkReader
+from brgpu.errors import BrgpuError, ImageError, MissingError
+from brgpu.images.load import image_size
+from brgpu.images.raster import Size
 from brgpu.retrieval.arguments import is_like_a_path
 from brgpu.storage.atomic import sync
-from brgpu.storage.bundle import Bundle
-from brgpu.storage.cache import Cache
 
 
-def preview(image: ImageLike, side: int, cache: Cache | None = None) -> bytes:
-    """An upright JPEG of any picture. A `cache` keeps those of hits."""
+class Travel(NamedTuple):
+    """A step that was undone or redone, and the keys of the pictures that this changed."""
 
-    def make() -> Bundle:
-        picture = load_image(image, longest_side(side)).to_pil()
-        picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
-        return Bundle({}, {"jpeg": torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)})
-
-    if cache and isinstance(image, brgpu.Hit):
-        os.stat(image)  # a file that is gone has no preview
-        entry = cache.get_or_make(f"{image.key}-{side}", make)
-    else:
-        entry = make()
-    return entry.tensors["jpeg"].numpy().tobytes()
-
-
-class _Query(NamedTuple):
-    """All that a concept depends on, apart from its marks.
-
-    Attributes:
-        sense: When the file of the chosen sense was written, if one is chosen.
-        examples: The number and the crop of each example that is not struck out.
-        commit: The index's.
-    """
-
-    project: int
-    text: str | None
-    sense: int | None
-    examples: tuple[tuple[int, Box | None], ...]
-    commit: int
-
-
-class _Mark(NamedTuple):
-    key: str
-    relevance: str
-    span: Span | None
+    step: Step
+    keys: list[str]
 
 
 class Session:
-    """An index, and the notes on it."""
+    """An index, and the notes on it. Any number of threads and processes may share the notes."""
 
     def __init__(self, index: brgpu.Index, folder: Path) -> None:
         self.index = index
         self.notes = Notes(folder)
-        self._learned = lru_cache(32)(self._learn)
-        self._refined = lru_cache(32)(self._refine)
-        self._keys = lru_cache(1)(lambda commit: Keys(index))
+        self.learner = Learner(index, self.notes)
+        self._reader = lru_cache(1)(partial(WorkReader, index))
 
     @property
-    def _commit(self) -> int:
+    def commit(self) -> int:
+        """The number of the index's last commit."""
         return int(self.index.snapshot().store.meta["commit"])
 
     def item(self, key: str, *, hidden: bool = False) -> brgpu.Hit:
-        """The item with this key."""
+        """Return the item with this key."""
         if is_like_a_path(key) or not (found := self.index.find([key], hidden=hidden)):
             raise MissingError("There is no such item.")
         return found[0]
 
-    def _read(self, number: int) -> tuple[Project, Work]:
-        """A concept and its work, once they are under the keys that the index now has."""
-        project = self.notes.project(number)
-        boxes = self.notes.box_summaries(number)
-        noted = {*project.marks, *(summary.key for summary in boxes)}
-        keys = self._keys(self._commit)
-        keys.look_up(noted)
-        if renamed := {key: new for key in noted if (new := keys.current(key)) and new != key}:
-            self.notes.rekey(number, renamed)
-            project = self.notes.project(number)
-            boxes = self.notes.box_summaries(number)
-            keys.look_up([*project.marks, *(summary.key for summary in boxes)])
-        return project, Work(project, boxes, keys)
+    def sizes(self, hits: Sequence[brgpu.Hit]) -> list[Size | None]:
+        """Return each picture's upright size, if the index recorded it."""
+        with self.index.snapshot().items.catalogue() as source:
+            pictures = [source.picture(hit.id) for hit in hits]
+        return [(one.width, one.height) if one.width and one.height else None for one in pictures]
+
+    def size(self, hit: brgpu.Hit) -> Size:
+        """Return a picture's upright size, from its file if need be."""
+        return self.sizes([hit])[0] or image_size(hit)
+
+    def check_example(self, path: Path) -> None:
+        """Refuse a file that cannot be learned from, and otherwise see it onto the disk."""
+        try:
+            self.index.vectors(path)
+        except ImageError as error:
+            raise BrgpuError(f"That picture cannot be used: {error.reason}.") from error
+        sync(path)
 
     def work(self, project: int) -> Work:
-        """A concept's marks and boxes, on today's pictures."""
-        return self._read(project)[1]
+        """Return a project's work, on today's pictures."""
+        reader = self._reader(self.commit)
+        with self.notes.transaction() as db:
+            return reader.read(db, project)
 
-    @contextmanager
-    def new_example(self, project: int) -> Iterator[Path]:
-        """Give a path to write a picture to, and keep it if it can be read."""
-        path = self.notes.file(project, f"{secrets.token_hex(8)}.part")
-        try:
-            yield path
-            self.index.vectors(path)
-            sync(path)
-            self.notes.add_example(project, path)
-        except brgpu.errors.ImageError as error:
-            raise brgpu.BrgpuError(f"That picture cannot be used: {error.reason}.") from error
-        finally:
-            path.unlink(missing_ok=True)
+    def work_of(self, concept: int) -> Work:
+        """Return the work of the project that has a class."""
+        reader = self._reader(self.commit)
+        with self.notes.transaction() as db:
+            return reader.read(db, project_of(db, concept))
 
-    def _learn(self, query: _Query) -> brgpu.Concept:
-        if query.sense is not None:
-            sense = brgpu.Concept.load(self.notes.file(query.project, "sense"))
-            # Notes that are kept outside an index are not converted when it is upgraded.
-            if same_encoder(sense.encoder, self.index.encoder_identity):
-                return sense
-        files = ((self.notes.file(query.project, number), crop) for number, crop in query.examples)
-        images = [brgpu.Crop(path, crop) if crop else path for path, crop in files]
-        words = query.text if self.index.reads_text else None
-        if not (images or words):
-            raise brgpu.BrgpuError(
-                "This collection cannot read words. Add a picture, or fetch examples."
-                if query.text
-                else "There is nothing to look for yet: add a picture."
-            )
-        return self.index.learn(words, images)
+    def edit(self, project: int, edits: Sequence[Edit]) -> list[str]:
+        """Save edits as one step.
 
-    def _refine(self, query: _Query, marks: tuple[_Mark, ...]) -> brgpu.Concept:
-        hits: dict[str, list[brgpu.Hit]] = {"right": [], "wrong": []}
-        by_key = {mark.key: mark for mark in marks}
-        for key, hit in self.index.snapshot().items.find(by_key, hidden=True, copies=False):
-            mark = by_key[key]
-            hits[mark.relevance].append(
-                replace(hit, span=mark.span, is_run=True) if mark.span else hit
-            )
-        has_start = query.examples or (query.text and self.index.reads_text)
-        if hits["right"] and not has_start:
-            return self.index.learn(None, hits["right"], hits["wrong"])
-        if not (hits["right"] or hits["wrong"]):
-            return self._learned(query)
-        return self.index.refine(self._learned(query), hits["right"], hits["wrong"])
+        Returns:
+            The keys of the pictures that were left alone, because they are gone or because the
+            edit would overrule what another tab has done since.
+        """
+        found = self.index.snapshot().items.find({e.key for e in edits}, hidden=True, copies=False)
+        hits = dict(found)
+        reader = self._reader(self.commit)
+        with self.notes.transaction(write=True) as db:
+            work = reader.read(db, project)
+            merged = []
+            refused = set()
+            for concept, key, before, after in edits:
+                label = None
+                if key in hits and concept in work.of:
+                    current = work.of[concept].label(hits[key].key)
+                    label = merge(before, after, current)
+                if label is None:
+                    refused.add(key)
+                else:
+                    merged.append(Edit(concept, key, current, self._fitted(label, hits[key])))
+            kept = [e._replace(key=hits[e.key].key) for e in merged if e.key not in refused]
+            _save(db, work, kept)
+        return sorted(refused)
 
-    def concept(self, project: Project) -> brgpu.Concept:
-        """Learned from its words, examples, sense and marks."""
-        sense_file = self.notes.file(project.id, "sense")
-        has_sense = project.sense is not None and sense_file.exists()  # an upgrade may drop it
-        query = _Query(
-            project.id,
-            project.text,
-            sense_file.stat().st_mtime_ns if has_sense else None,
-            tuple((e.id, e.crop) for e in project.examples if not e.struck),
-            self._commit,
-        )
-        keys = self._keys(query.commit)
-        keys.look_up(project.marks)
-        marks = tuple(
-            _Mark(key, relevance, project.spans.get(key))
-            for key, relevance in project.marks.items()
-            if keys.edited(key) not in project.marks  # a mark made after an edit overrules this one
-        )
-        return self._refined(query, marks)
-
-    def best(self, project: Project, count: int, **filters: Any) -> brgpu.Hits:
-        """The best hits. Those marked wrong are not among them."""
-        return self.index.search(self.concept(project), count, **filters)
-
-    def mark(self, number: int, relevances: Mapping[str, str | None]) -> None:
-        """Save marks, by key. That of a video hit covers its span, as the page has shown it."""
-        project, work = self._read(number)
-        entries: dict[str, str | None] = {}
-        spans = {}
-        for key, relevance in relevances.items():
+    def mark(self, concept: int, marks: Mapping[str, Mark | None]) -> None:
+        """Save marks, by key, as one step. That of a video hit covers its span."""
+        changes = {}
+        for key, mark in marks.items():
             hit = self.item(key, hidden=True)
-            if relevance is None:  # or an inherited mark would come back
-                entries |= {old: None for old in work.earlier[hit.key] if old in project.marks}
-            elif span := self._span(project, hit):
-                spans[hit.key] = span
-            entries[hit.key] = relevance
-        self.notes.mark(number, entries, spans)
+            span = self._span(concept, hit) if mark else None
+            changes[hit] = partial(Label.marked, mark=mark, span=span)
+        self._change(concept, changes)
 
-    def _span(self, project: Project, hit: brgpu.Hit) -> Span | None:
-        if hit.time is not None:
-            with suppress(brgpu.BrgpuError):  # there may be nothing to search with yet
-                concept = self.concept(project)
-                # A suggestion's span stops at all earlier marks. A marked frame is never suggested.
-                shown = self.index.suggest(concept, 1, within=hit)
-                shown = shown or self.index.search(concept, 1, within=hit)
-                return shown[0].span if shown else None
+    def draw(self, concept: int, key: str, boxes: Iterable[Box] | None) -> None:
+        """Finish a picture with these boxes of a class. None takes its boxes back."""
+        hit = self.item(key)
+        span = self.work_of(concept).of[concept].label(hit.key).span or self._span(concept, hit)
+        if boxes is not None:
+            boxes = _clipped(boxes, self.size(hit))
+        self._change(concept, {hit: partial(Label.with_boxes, boxes=boxes, span=span)})
+
+    def travel(
+        self, project: int, direction: Direction, expected: int | None = None
+    ) -> Travel | None:
+        """Undo or redo one step, if there is one. If one is `expected`, refuse any other."""
+        with self.notes.transaction(write=True) as db:
+            read_project(db, project)
+            step = history.next_step(db, project, direction)
+            if expected is not None and (step is None or step.id != expected):
+                raise ConflictError(
+                    f"Nothing was {direction}ne, because the history has changed meanwhile."
+                )
+            if step is None:
+                return None
+            keys = history.travel(db, project, step, direction)
+            separate_names(db, project)
+        return Travel(step, keys)
+
+    def _change(self, concept: int, changes: Mapping[brgpu.Hit, Callable[[Label], Label]]) -> None:
+        """Change labels as they now stand."""
+        reader = self._reader(self.commit)
+        with self.notes.transaction(write=True) as db:
+            work = reader.read(db, project_of(db, concept))
+            edits = []
+            for hit, change in changes.items():
+                label = work.of[concept].label(hit.key)
+                edits.append(Edit(concept, hit.key, label, change(label)))
+            _save(db, work, edits)
+
+    def _fitted(self, label: Label, hit: brgpu.Hit) -> Label:
+        """Keep a label's boxes within its picture, which an edit may have made smaller."""
+        if not label.boxes or label.edited:
+            return label
+        boxes = _clipped(label.boxes, self.size(hit))
+        return replace(label, boxes=boxes, finished=label.finished and bool(boxes))
+
+    def _span(self, concept: int, hit: brgpu.Hit) -> Span | None:
+        """Return the seconds of video that a search shows for a frame."""
+        if hit.time is None:
+            return None
+        work = self.work_of(concept)
+        with suppress(BrgpuError):  # there may be nothing to search with yet
+            learned = self.learner.concept(work, concept, work.project.classes[concept].meaning)
+            # A suggestion's span stops at all earlier marks. A marked frame is never suggested.
+            shown = self.index.suggest(learned, 1, within=hit)
+            shown = shown or self.index.search(learned, 1, within=hit)
+            return shown[0].span if shown else None
         return None
 
-    def draw(self, number: int, key: str, boxes: list[Box] | None) -> None:
-        """Save all the objects in a picture, and mark it to match. None takes the boxes back."""
-        project, work = self._read(number)
-        hit = self.item(key)
-        if boxes is None:
-            for noted in (hit.key, *work.earlier[hit.key]):
-                self.notes.draw(number, noted, None)
-            return
-        clipped = brgpu.Dataset([hit], [boxes], [["box"] * len(boxes)]).boxes[0].tolist()
-        self.notes.draw(number, hit.key, clipped)
-        relevance = "right" if clipped else "wrong"
-        if project.marks.get(hit.key) != relevance:
-            self.mark(number, {hit.key: relevance})
 
-    def boxes(self, number: int, work: Work, keys: list[str]) -> dict[str, dict[str, Any]]:
-        """By key, the `boxes` and `scores` of those of these pictures that have any."""
-        noted_as = {key: work.boxes[key].key for key in keys if key in work.boxes}
-        drawn = self.notes.boxes(number, list(noted_as.values()))
-        return {key: drawn[noted] for key, noted in noted_as.items() if noted in drawn}
+def _clipped(boxes: Iterable[Box], size: Size) -> tuple[Box, ...]:
+    """Clip boxes to a picture, and drop those that this leaves without an area."""
+    clipped = []
+    for box in boxes:
+        if box[2] < box[0] or box[3] < box[1]:
+            raise BrgpuError(f"The box {list(box)} is inverted: give x0, y0, x1, y1.")
+        x0, y0, x1, y1 = (min(max(v, 0), most) for v, most in zip(box, size * 2, strict=True))
+        if x0 < x1 and y0 < y1:
+            clipped.append((x0, y0, x1, y1))
+    return as_boxes(clipped)
 
-    def page(self, number: int, view: str, rows: slice, **filters: Any) -> dict[str, Any]:
-        """Some rows of a view, and the milliseconds that each stage took."""
-        project, work = self._read(number)
-        milliseconds = {}
-        if view in ("best", "suggested"):
-            start = time.perf_counter()
-            concept = self.concept(project)
-            learned = time.perf_counter()
-            if view == "best":
-                hits = self.index.search(concept, rows.stop, **filters)[rows]
-            else:
-                hits = self.index.suggest(concept, min(rows.stop, 60), **filters)[rows]
-            milliseconds["learn"] = 1000 * (learned - start)
-            milliseconds["search"] = 1000 * (time.perf_counter() - learned)
-        else:
-            listed = {
-                "marked": [*work.marks][::-1],
-                "boxed": work.boxed(),
-                "found": work.to_check(),
-            }
-            hits = self.index.find(listed[view][rows])
-        boxes = self.boxes(number, work, [hit.key for hit in hits])
-        records = [
-            record
-            | {"key": hit.key, "mark": work.marks.get(hit.key), "changed": hit.key in work.changed}
-            | boxes.get(hit.key, {})
-            for hit, record in zip(hits, hits.records(), strict=True)
-        ]
-        return {"hits": records, "ms": milliseconds}
 
-    def dataset(self, project: Project, *, proposals: bool, copies: bool = False) -> brgpu.Dataset:
-        """The pictures with boxes, and as empty ones those marked wrong; none that needs a look."""
-        work = self.work(project.id)
-        drawn = self.boxes(project.id, work, [*work.boxes] if proposals else work.boxed())
-        drawn |= {key: {"boxes": [], "scores": None} for key in work.marked("wrong")}
-        entries = []
-        for hit in self.index.find(
-            [key for key in drawn if key not in work.changed], copies=copies
-        ):
-            boxes = drawn[hit.key]["boxes"]
-            scores = drawn[hit.key]["scores"] or []
-            try:
-                image = hit if hit.time is not None else os.fspath(hit)
-                size = image_size(image)
-            except brgpu.errors.ImageError as error:
-                if boxes and not scores:
-                    raise brgpu.BrgpuError(
-                        f"You drew boxes on {error}. Put the file back, or run brgpu index again."
-                    ) from error
-                continue
-            names = [project.name] * len(boxes)
-            entries.append(Entry(image, size, boxes, names, [False] * len(boxes), scores=scores))
-        return brgpu.Dataset.from_entries(entries, [project.name])
+def _save(db: sqlite3.Connection, work: Work, edits: Sequence[Edit]) -> None:
+    """Store labels under today's keys, as one step."""
+    edits = [edit for edit in edits if edit.before != edit.after]
+    if not edits:
+        return
+    recorder = Recorder(db, work.project.id)
+    for concept, key, _, label in edits:
+        if label.is_only_present:  # boxes under the picture's earlier keys would show through
+            for earlier in work.of[concept].boxed_as.get(key, ()):
+                recorder.set_label(concept, earlier, None)
+        recorder.set_label(concept, key, label)
+    names = dict.fromkeys(work.project.classes[edit.concept].name for edit in edits)
+    recorder.commit(f"{', '.join(names)}: {describe(edits)}", edits[0].concept)

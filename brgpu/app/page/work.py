@@ -1,10 +1,22 @@
-"""A concept's marks and boxes, laid on the pictures that the index holds today."""
+"""A project's labels and proposals, laid on the pictures that the index holds today."""
 
+import sqlite3
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
 
 import brgpu
-from brgpu.app.page.notes import BoxSummary, Project
+from brgpu.app.page.labels import Box, Label, Proposal
+from brgpu.app.page.notes import Class, Project, read_labels, read_project, read_proposals
+
+#: How far a picture is for a class. "proposed" is anything between the other two.
+State = Literal["unseen", "proposed", "finished"]
+
+_NO_LABEL = Label()
+_NO_PROPOSAL = Proposal()
 
 
 class Keys:
@@ -21,8 +33,8 @@ class Keys:
             return
         found = self._index.snapshot().items.find(new, hidden=False, copies=False)
         current = {key: hit.key for key, hit in found}
-        edited = self._index.edited(key for key in new if key not in current)
-        self._edited |= {key: hit.key for key, hit in edited.items()}
+        if missing := [key for key in new if key not in current]:
+            self._edited |= {key: hit.key for key, hit in self._index.edited(missing).items()}
         self._current |= {key: current.get(key) for key in new}
 
     def current(self, key: str) -> str | None:
@@ -34,62 +46,175 @@ class Keys:
         return self._edited.get(key)
 
 
-class Work:
-    """The marks and boxes of the pictures that are there. Those of missing files are left out.
+class ClassWork:
+    """One class's labels and proposals. Those of missing files are neither shown nor counted.
 
-    An edited picture inherits the work on its earlier self. That work needs a look: until a person
-    has marked or boxed the picture again, no detector learns from it and no export holds it.
+    An edited picture inherits the label of its earlier self, flagged as `edited`. Where one picture
+    has labels under several keys, the latest holds, but a bare "it is there" never hides boxes.
 
     Attributes:
-        marks: From keys to "right" or "wrong", the latest last.
-        boxes: From keys to what is drawn there: the likeliest proposals first.
-        earlier: From the key of each edited picture to the noted keys that it had before.
-        changed: The keys whose inherited work needs a look.
+        labels, proposals: By today's keys. The latest label is last.
+        boxed_as: For each of `labels`, the keys that the picture's boxes have been saved under.
+        taught: The labels to learn a ranking from, by the keys of the pictures that were seen.
+            A missing file still teaches.
     """
 
-    def __init__(self, project: Project, boxes: list[BoxSummary], keys: Keys) -> None:
-        self.earlier: defaultdict[str, set[str]] = defaultdict(set)
-        for key in (*project.marks, *(summary.key for summary in boxes)):
-            if edited := keys.edited(key):
-                self.earlier[edited].add(key)
-        self.changed: set[str] = set()
-        self.marks: dict[str, str] = {}
-        for key, relevance in project.marks.items():
-            if keys.current(key) == key:
-                self.marks[key] = relevance
-            elif (edited := keys.edited(key)) and edited not in project.marks:
-                self.marks[edited] = relevance
-                self.changed.add(edited)
-        self.boxes = {
-            summary.key: summary for summary in boxes if keys.current(summary.key) == summary.key
+    def __init__(self, saved: dict[str, Label], proposals: dict[str, Proposal], keys: Keys) -> None:
+        keys.look_up(saved)
+        self.proposals = proposals
+        self.boxed_as: defaultdict[str, list[str]] = defaultdict(list)
+        self.taught: dict[str, Label] = {}
+        inherited = [key for key in saved if keys.edited(key)]
+        holds: dict[str, str] = {}  # from today's key to the saved one
+        for key in [*inherited, *(key for key in saved if not keys.edited(key))]:
+            if not (today := keys.current(key) or keys.edited(key)):
+                self.taught[key] = saved[key]
+                continue
+            if saved[key].boxes:
+                self.boxed_as[today].append(key)
+            if not (today in holds and saved[holds[today]].boxes and saved[key].is_only_present):
+                holds.pop(today, None)
+                holds[today] = key
+        self.taught |= {key: saved[key] for key in holds.values()}
+        self.labels = {
+            today: _inherited(saved[key]) if keys.edited(key) else saved[key]
+            for today, key in holds.items()
         }
-        checked = {key for key, summary in self.boxes.items() if summary.checked}
-        settled = checked | set(project.marked("wrong"))
-        for summary in boxes:
-            if summary.checked and (edited := keys.edited(summary.key)) and edited not in settled:
-                self.boxes[edited] = summary
-                self.changed.add(edited)
 
-    def marked(self, relevance: str) -> list[str]:
-        """The keys that are marked "right", or those marked "wrong"."""
-        return [key for key, mark in self.marks.items() if mark == relevance]
+    def label(self, key: str) -> Label:
+        """Return a picture's label, which may say nothing."""
+        return self.labels.get(key) or self.taught.get(key, _NO_LABEL)
 
+    def answers(self, key: str, box: Box) -> bool:
+        """Whether there is no need to ask a person about a box in a picture."""
+        return key in self.labels and self.labels[key].answers(box)
+
+    def proposal(self, key: str) -> Proposal:
+        """Return the detector's boxes in a picture that still await an answer."""
+        return self.proposals.get(key, _NO_PROPOSAL).unanswered(self.label(key))
+
+    def state(self, key: str) -> State:
+        """Return how far a picture is."""
+        label = self.label(key)
+        if label.is_settled:
+            return "finished"
+        return "proposed" if label.mark or self.proposal(key).boxes else "unseen"
+
+    @cached_property
+    def marked(self) -> list[str]:
+        """The keys with a mark, the latest first."""
+        return [key for key, label in reversed(self.labels.items()) if label.mark]
+
+    @cached_property
     def boxed(self) -> list[str]:
-        """The keys with a person's boxes."""
-        return [key for key, summary in self.boxes.items() if summary.checked]
+        """The keys with a person's boxes, the latest first."""
+        return [key for key in self.marked if self.labels[key].boxes]
 
-    def to_check(self) -> list[str]:
-        """The keys that need a look, and then those with a detector's boxes."""
-        proposed = [key for key, summary in self.boxes.items() if not summary.checked]
-        return list(dict.fromkeys([*sorted(self.changed), *proposed]))
+    @cached_property
+    def edited(self) -> set[str]:
+        """The keys whose labels need a look."""
+        return {key for key, label in self.labels.items() if label.edited}
 
-    def counts(self) -> dict[str, int]:
-        """The numbers that the page shows. `drawn` counts the boxes that training would use."""
-        usable = [key for key in self.boxed() if key not in self.changed]
-        return {
-            "right": len(self.marked("right")),
-            "wrong": len(self.marked("wrong")),
-            "drawn": sum(self.boxes[key].boxes for key in usable),
-            "to_check": len(self.to_check()),
-            "changed": len(self.changed),
-        }
+    @cached_property
+    def proposed(self) -> set[str]:
+        """The keys with a detector's boxes that await an answer."""
+        answered = (k for k in self.labels if k in self.proposals and not self.proposal(k).boxes)
+        return self.proposals.keys() - answered
+
+
+def _inherited(label: Label) -> Label:
+    """A label, as it stands for a picture whose pixels have changed. Rejected boxes say nothing."""
+    return replace(label, rejected=(), edited=label.mark is not None)
+
+
+class Work:
+    """A project as of one revision of the notes and one commit of the index.
+
+    Attributes:
+        of: Each class's work, by its id.
+    """
+
+    def __init__(self, project: Project, of: dict[int, ClassWork], commit: int) -> None:
+        self.project = project
+        self.of = of
+        self.commit = commit
+
+    @cached_property
+    def dataset_classes(self) -> list[Class]:
+        """The classes that have a box. The others are only searches."""
+        classes = self.project.classes.values()
+        return [one for one in classes if self.of[one.id].boxed or self.of[one.id].proposed]
+
+    @cached_property
+    def finished(self) -> set[str]:
+        """The keys that are finished for all of `dataset_classes`."""
+        settled = [
+            {key for key, label in self.of[one.id].labels.items() if label.is_settled}
+            for one in self.dataset_classes
+        ]
+        return set.intersection(*settled) if settled else set()
+
+    @cached_property
+    def unfinished(self) -> set[str]:
+        """The keys that have a box of any kind, and are not `finished`."""
+        keys: set[str] = set()
+        for work in self.of.values():
+            keys.update(work.boxed, work.proposed)
+        return keys - self.finished
+
+    def count_to_check(self, concept: int) -> int:
+        """Return the length of `to_check`, without sorting it."""
+        return len(self.unfinished) + len(self.of[concept].edited - self.unfinished)
+
+    def to_check(self, concept: int) -> list[str]:
+        """Return the keys that need a look, then those a person began, then the detector's best."""
+
+        def order(key: str) -> tuple[bool, bool, float, str]:
+            works = self.of.values()
+            is_edited = any(key in work.edited for work in works)
+            is_begun = any(work.label(key).boxes for work in works)
+            scores = (work.proposals[key].scores[0] for work in works if key in work.proposed)
+            return not is_edited, not is_begun, -max(scores, default=0), key
+
+        return sorted(self.unfinished | self.of[concept].edited, key=order)
+
+
+class WorkReader:
+    """Reads projects' work for one commit of the index, and again only what has changed."""
+
+    def __init__(self, index: brgpu.Index, commit: int) -> None:
+        self._commit = commit
+        self._keys = Keys(index)
+        self._lock = threading.Lock()
+        self._latest: dict[int, Work] = {}
+        self._proposals: dict[int, tuple[dict[str, Proposal], int]] = {}
+
+    def read(self, db: sqlite3.Connection, number: int) -> Work:
+        """Return a project's work, as the transaction sees it before any change of its own."""
+        project = read_project(db, number)
+        with self._lock:
+            latest = self._latest.get(number)
+            if latest is None or latest.project != project:
+                of = {
+                    concept: ClassWork(
+                        read_labels(db, concept), self._read(db, concept), self._keys
+                    )
+                    for concept in project.classes
+                }
+                latest = self._latest[number] = Work(project, of, self._commit)
+            return latest
+
+    def _read(self, db: sqlite3.Connection, concept: int) -> dict[str, Proposal]:
+        """Return a class's proposals by today's keys. There may be one for every picture."""
+        proposals, newest = self._proposals.get(concept, ({}, 0))
+        news, newest = read_proposals(db, concept, newest)
+        if news:
+            self._keys.look_up(news)
+            proposals = dict(proposals)  # an earlier `Work` may still be in use
+            for key, proposal in news.items():
+                if (today := self._keys.current(key)) and proposal.boxes:
+                    proposals[today] = proposal
+                elif today:
+                    proposals.pop(today, None)
+        self._proposals[concept] = proposals, newest
+        return proposals

@@ -1,111 +1,126 @@
-// Drawing, moving and resizing boxes on the large picture, by pointer or by keys.
+// The boxes in the large view: which there are, how they show, and what can be done to one.
+// Each is { concept, box, kind }. Its kind is "accepted", "edited" (accepted before the picture
+// changed), "proposed" (the detector's), "offered" (the index's), "rejected" or "crop".
 
-import { $, make, shortcut } from "./common.js";
+import { edit } from "./changes.js";
+import { $, make, percent, refill } from "./dom.js";
+import { accept, area, boxAnswer, boxesIn, isSameBox, isUnsaved, labelOf, move, pictureAnswer, reject } from "./labels.js";
+import { classById, colourOf, state, update, watch } from "./state.js";
 
-const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-const ordered = ([x0, y0, x1, y1]) => [Math.min(x0, x1), Math.min(y0, y1), Math.max(x0, x1), Math.max(y0, y1)];
+const LIKELY = 0.3; // from this probability, a box of the index's shows without being pointed at
+const PULL_OF_PROBABILITY = 0.1; // against the distance from a box's middle, in its own sides
 
-export class Editor {
-  size = null; // the upright original's, in whose pixels the boxes are
+export const setEditor = (changes) => state.editor && update({ editor: { ...state.editor, ...changes } });
+const isSame = (a, b) => Boolean(a && b) && a.concept === b.concept && isSameBox(a.box, b.box);
+const holds = ([x0, y0, x1, y1], [x, y], margin = 0) => x >= x0 - margin && x <= x1 + margin && y >= y0 - margin && y <= y1 + margin;
 
-  constructor(onChange) {
-    this.onChange = onChange;
-    $("canvas").onpointerdown = (event) => this.#drag(event);
-  }
-
-  get #elements() {
-    return [...$("canvas").querySelectorAll(".box")];
-  }
-
-  get boxes() {
-    return this.#elements.map((element) => element.box);
-  }
-
-  get chosen() {
-    return (this.#elements.includes(this.last) ? this.last : this.#elements.at(-1))?.box;
-  }
-
-  show(size, boxes = [], scores = null) {
-    this.size = size;
-    if (size) $("canvas").style.setProperty("--aspect", size[0] / size[1]);
-    for (const element of this.#elements) element.remove();
-    boxes.forEach((box, i) => this.#add(box, scores?.[i]));
-  }
-
-  addInMiddle() {
-    if (!this.size) return;
-    const [width, height] = this.size;
-    this.#add([width / 4, height / 4, 0.75 * width, 0.75 * height]).focus();
-    this.onChange();
-  }
-
-  #add(box, score) {
-    const corners = [0, 1, 2, 3].map((corner) => make("i", { corner }));
-    const remove = make("button", { tabIndex: -1, ariaLabel: "Remove box", onclick: () => this.#remove(element) }, "✕");
-    const element = make("div", { className: score ? "box proposed" : "box", tabIndex: 0, role: "group", ariaLabel: "Box" }, ...corners, make("span", {}, score?.toFixed(2) ?? ""), remove);
-    element.onkeydown = (event) => this.#press(event, element);
-    element.onfocus = () => (this.last = element);
-    $("canvas").append(element);
-    this.#place(element, box);
-    return element;
-  }
-
-  #remove(element) {
-    $("backdrop").focus();
-    element.remove();
-    this.onChange();
-  }
-
-  #place(element, box) {
-    element.box = ordered(box).map((value, i) => clamp(value, 0, this.size[i % 2]));
-    const [x0, y0, x1, y1] = element.box.map((value, i) => (100 * value) / this.size[i % 2]);
-    Object.assign(element.style, { left: `${x0}%`, top: `${y0}%`, width: `${x1 - x0}%`, height: `${y1 - y0}%` });
-  }
-
-  #moved(box, shift) {
-    const allowed = shift.map((d, axis) => clamp(d, -box[axis], this.size[axis] - box[axis + 2]));
-    return box.map((value, i) => value + allowed[i % 2]);
-  }
-
-  #drag(down) {
-    if (!this.size || down.button || down.target.matches("button")) return;
-    down.preventDefault();
-    const canvas = $("canvas"), frame = canvas.getBoundingClientRect(), { corner } = down.target;
-    const at = (event) => [((event.clientX - frame.left) / frame.width) * this.size[0], ((event.clientY - frame.top) / frame.height) * this.size[1]];
-    const start = at(down);
-    // With Shift, a new box may start inside another.
-    let element = down.shiftKey ? null : down.target.closest(".box"), changed = false;
-    const before = element?.box;
-    const anchor = !element ? start : corner === undefined ? null : [before[corner % 2 ? 0 : 2], before[corner > 1 ? 1 : 3]];
-    (element ?? $("backdrop")).focus();
-    canvas.setPointerCapture(down.pointerId);
-    canvas.onpointermove = (event) => {
-      if (!changed && Math.hypot(event.clientX - down.clientX, event.clientY - down.clientY) < 5) return;
-      changed = true;
-      element ??= this.#add([...start, ...start]);
-      const here = at(event);
-      this.#place(element, anchor ? [...anchor, ...here] : this.#moved(before, here.map((value, i) => value - start[i])));
-    };
-    canvas.onlostpointercapture = () => {
-      canvas.onpointermove = canvas.onlostpointercapture = null;
-      if (!changed) return;
-      this.last = element;
-      if (!before) $("backdrop").focus();
-      this.onChange();
-    };
-  }
-
-  #press(event, element) {
-    const key = shortcut(event);
-    const way = { arrowleft: [-1, 0], arrowright: [1, 0], arrowup: [0, -1], arrowdown: [0, 1] }[key];
-    if (way) {
-      const shift = way.map((sign) => (sign * Math.max(...this.size)) / 100), [x0, y0, x1, y1] = element.box;
-      const resized = [x0, y0, Math.max(x0 + 1, x1 + shift[0]), Math.max(y0 + 1, y1 + shift[1])];
-      this.#place(element, event.shiftKey ? resized : this.#moved(element.box, shift));
-      this.onChange();
-    } else if (key === "delete" || key === "backspace") this.#remove(element);
-    else return;
-    event.preventDefault();
-    event.stopPropagation();
-  }
+// Every box that a click could take for the pen's class.
+function offers() {
+  const { key, candidates } = state.picture;
+  const concept = state.editor.pen;
+  const label = labelOf(concept, key);
+  const all = [...candidates, ...label.rejected.map((box) => ({ box, probability: null }))];
+  const open = all.filter(({ box }) => boxAnswer(label, box) !== "yes");
+  return open.map(({ box, probability }) => ({ concept, box, score: probability, kind: "offered" }));
 }
+
+export function shownBoxes() {
+  if (!state.picture) return [];
+  const { tool, crop, pen } = state.editor;
+  if (tool === "crop") return crop ? [{ concept: null, box: crop, kind: "crop" }] : [];
+  const { key } = state.picture;
+  const label = labelOf(pen, key);
+  const known = boxesIn(key);
+  const isHit = (box) => pen === state.view.concept && state.hits.some((hit) => hit.key === key && hit.box && isSameBox(hit.box, box));
+  const hasProposals = known.some((one) => one.concept === pen && one.kind === "proposed");
+  const likely = offers().filter(({ box, score }) => !hasProposals && !boxAnswer(label, box) && (score >= LIKELY || isHit(box)));
+  const rejected = pictureAnswer(label) === "no" ? label.rejected.map((box) => ({ concept: pen, box, kind: "rejected" })) : [];
+  return [...known, ...likely, ...rejected];
+}
+
+export const chosenBox = () => shownBoxes().find((one) => isSame(one, state.editor.chosen));
+
+// What a click at a point would pick: the smallest of the person's and the detector's boxes there,
+// or else the box on offer whose middle is nearest. `margin` widens the first kind.
+export function boxAt(point, margin, { onlyOffers = false } = {}) {
+  const firm = shownBoxes().filter(({ kind, box }) => !["offered", "rejected"].includes(kind) && holds(box, point, margin));
+  if (firm.length && !onlyOffers) return firm.sort((a, b) => area(a.box) - area(b.box))[0];
+  if (state.editor.tool === "crop") return null;
+  const cost = ({ box: [x0, y0, x1, y1], score }) =>
+    Math.hypot((point[0] - (x0 + x1) / 2) / (x1 - x0), (point[1] - (y0 + y1) / 2) / (y1 - y0)) - PULL_OF_PROBABILITY * score;
+  return offers().filter(({ box }) => holds(box, point)).sort((a, b) => cost(a) - cost(b))[0] ?? null;
+}
+
+function changeLabel(concept, change) {
+  const { key, span } = state.picture;
+  return edit([{ concept, key, change, span: concept === state.view.concept ? span : null }]);
+}
+
+// Add a box or, with `from`, move one. A crop is only kept here, and anything else is saved.
+export function putBox(box, from = null) {
+  if (state.editor.tool === "crop") return setEditor({ crop: box, chosen: { concept: null, box }, draft: null });
+  const concept = from?.concept ?? state.editor.pen;
+  const step = changeLabel(concept, (label) => (from ? move(label, from.box, box) : accept(label, box)));
+  // A new box stays `fresh` while it is only adjusted, so that Crop can take it back.
+  const stepsSoFar = !from ? [] : isSame(from, state.editor.fresh) ? state.editor.fresh.steps : null;
+  const fresh = stepsSoFar && { concept, box, steps: [...stepsSoFar, step] };
+  setEditor({ chosen: { concept, box }, fresh, draft: null, hovered: null });
+}
+
+// Choose a box, and accept it if it was only proposed or offered.
+export function takeBox({ concept, box, kind }) {
+  if (["proposed", "offered", "rejected"].includes(kind)) changeLabel(concept, (label) => accept(label, box));
+  setEditor({ chosen: { concept, box }, hovered: null });
+}
+
+export function removeBox(one = chosenBox()) {
+  if (!one) return;
+  if (one.kind === "crop") return setEditor({ crop: null, chosen: null });
+  changeLabel(one.concept, (label) => reject(label, one.box));
+  setEditor({ chosen: null, hovered: null });
+}
+
+function setPlace(element, [x0, y0, x1, y1]) {
+  const [width, height] = state.picture.size;
+  const shares = { left: x0 / width, top: y0 / height, width: (x1 - x0) / width, height: (y1 - y0) / height };
+  for (const [name, share] of Object.entries(shares)) element.style[name] = `${100 * share}%`;
+}
+
+function boxElement(one) {
+  const isChosen = isSame(one, state.editor.chosen);
+  const name = classById(one.concept)?.name ?? "";
+  const chance = one.score > 0 && one.score <= 1 ? percent(one.score) : "";
+  const words = one.kind === "offered" ? chance : one.kind === "rejected" ? "" : `${name} ${chance}`.trim();
+  const isUnsavedBox = one.kind === "accepted" && isUnsaved(state.picture.key);
+  const className = ["box", one.kind, isChosen && "chosen", isUnsavedBox && "unsaved"].filter(Boolean).join(" ");
+  const element = make("div", { className, tabIndex: 0, ariaLabel: `${one.kind} box ${name}`, shown: one });
+  element.append(make("span", {}, isUnsavedBox ? `${words} · not saved` : words));
+  for (const corner of [0, 1, 2, 3]) element.append(make("i", { corner }));
+  if (!["offered", "rejected", "crop"].includes(one.kind)) element.style.setProperty("--colour", colourOf(one.concept));
+  setPlace(element, one.box);
+  return element;
+}
+
+function render() {
+  const hadFocus = $("boxes").contains(document.activeElement);
+  refill($("boxes"), shownBoxes().map(boxElement));
+  if (hadFocus) ($("boxes").querySelector(".chosen") ?? $("backdrop")).focus({ preventScroll: true });
+}
+
+// The quick changes: which box is chosen, the one that is being dragged, and the one pointed at.
+function renderPointing() {
+  const { chosen, draft, hovered } = state.editor ?? {};
+  for (const element of $("boxes").children) {
+    element.classList.toggle("chosen", isSame(element.shown, chosen));
+    element.classList.toggle("hovered", isSame(element.shown, hovered));
+    setPlace(element, isSame(element.shown, draft?.from) ? draft.box : element.shown.box);
+  }
+  const preview = state.picture && (draft ? !draft.from && draft.box : hovered?.kind === "offered" && hovered.box);
+  $("preview").hidden = !preview;
+  if (preview) setPlace($("preview"), preview);
+  $("remove-box").disabled = !chosenBox();
+}
+
+const signature = () => JSON.stringify([shownBoxes(), state.picture && isUnsaved(state.picture.key), state.project?.concepts.map(({ name }) => name)]);
+watch(() => [signature()], render);
+watch(() => [signature(), state.editor], renderPointing);
