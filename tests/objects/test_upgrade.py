@@ -8,8 +8,9 @@ import torch
 
 import brgpu
 from brgpu.app.cli import main
-from brgpu.app.page.session import Session
+from brgpu.app.page.classes import set_meaning
 from brgpu.retrieval.ingest import upgrade
+from tests.page.helpers import begin, client_for, listed
 from tests.storage.test_upgrade import BOXES, EXPECTED, SAMPLES, boxed, items, path, photos
 
 __all__ = ["path", "photos"]  # fixtures
@@ -34,7 +35,8 @@ def test_a_released_index_keeps_its_ids_keys_marks_and_boxes(path, photos, tmp_p
     assert items(new) == EXPECTED["items"]
     assert boxed(new, new.path / "page") == BOXES
     marks = [
-        Session(index, index.path / "page").work(1).marks for index in (new, brgpu.Index.open(path))
+        {hit["key"]: hit["mark"] for hit in listed(client_for(index), "marked")}
+        for index in (new, brgpu.Index.open(path))
     ]
     assert marks[1].items() <= marks[0].items()
     fresh = brgpu.Index.build(photos, tmp_path / "fresh", encoder=Colours())
@@ -55,7 +57,7 @@ def test_the_command_gives_regions_and_relearns_concepts(data, path, tmp_path, c
     assert new.detail == "normal" and all(hit.box for hit in hits)
     assert "rocket" not in "".join(Path(hit).name for hit in hits)  # it was marked wrong
     assert boxed(new, new.path / "page") == BOXES
-    assert Session(new, new.path / "page").page(1, "best", slice(0, 3))["hits"]
+    assert listed(client_for(new), "best")
 
 
 def test_marks_on_objects_are_relearned(index, tmp_path):
@@ -116,32 +118,44 @@ def test_nothing_is_lost_or_replaced_silently(old, tmp_path, caplog):
     assert new.find(gone.key)[0].path == gone.path
 
 
-def choose_a_meaning(session, example):
-    """Start a concept from one example, save it as its chosen meaning, and return its number."""
-    number = session.notes.create("thing", None)
-    with session.new_example(number) as file:
-        shutil.copy(example, file)
-    session.concept(session.notes.project(number)).save(session.notes.file(number, "sense"))
-    session.notes.set_sense(number, 0)
-    return number
+def choose_a_meaning(client, example):
+    """Start a class from one example, save that as its chosen meaning, and return the file."""
+    session = client.app.state.server.session
+    begin(client, example)
+    concept = session.learner.concept(session.work(1), 1, None)
+    with session.notes.transaction(write=True) as db:
+        set_meaning(db, 1, name := session.learner.save_meaning(1, concept), 0)
+    return session.notes.file(1, name)
 
 
 def test_the_pages_chosen_meaning_is_relearned_from_its_examples(old, unseen, tmp_path):
-    choose_a_meaning(Session(old, old.path / "page"), unseen.images[0])
+    file = choose_a_meaning(client_for(old), unseen.images[0])
     new = old.upgrade(tmp_path / "new", encoder=Colours())
-    sense = brgpu.Concept.load(new.path / "page/files/1-sense")
+    sense = brgpu.Concept.load(new.path / "page/files" / file.name)
     torch.testing.assert_close(sense.positives, new.vectors(unseen.images[0]))
 
 
 def test_notes_kept_elsewhere_serve_the_copy_despite_a_chosen_meaning(old, unseen, tmp_path):
-    number = choose_a_meaning(Session(old, tmp_path / "notes"), unseen.images[0])
+    choose_a_meaning(client_for(old, tmp_path / "notes"), unseen.images[0])
     new = old.upgrade(tmp_path / "new", encoder=Colours())
-    assert Session(new, tmp_path / "notes").page(number, "best", slice(0, 3))["hits"]
+    assert listed(client_for(new, tmp_path / "notes"), "best")
 
 
-def test_the_copy_of_a_read_only_index_is_writable_and_as_private(old, tmp_path):
-    notes = Session(old, old.path / "page").notes
-    notes.file(notes.create("thing", None), 1).write_bytes(b"an example")
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_the_pages_notes_of_every_version_are_carried(version, path, tmp_path):
+    shutil.rmtree(path / "page")
+    shutil.copytree(SAMPLES.parent / f"notes/version-{version}", path / "page")
+    old = brgpu.Index.open(path)
+    new = old.upgrade(tmp_path / "new", encoder=Colours())
+    before, after = (client_for(index) for index in (old, new))
+    marks = [{hit["id"]: hit["labels"] for hit in listed(c, "marked")} for c in (before, after)]
+    assert marks[0] and marks[0].items() <= marks[1].items()
+    meaning = after.get("concepts/2").json()["meaning"]
+    assert after.get(f"concepts/2/meanings/{meaning}").json()
+
+
+def test_the_copy_of_a_read_only_index_is_writable_and_as_private(old, unseen, tmp_path):
+    begin(client_for(old), unseen.images[0])
     paths = [old.path, *old.path.rglob("*")]
     for one in paths:
         one.chmod(0o500 if one.is_dir() else 0o400)

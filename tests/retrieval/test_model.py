@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 import brgpu
-from brgpu.app.page.session import Session
 from brgpu.retrieval.ingest import update
 from brgpu.retrieval.store import folder, shards
 from tests.helpers import add_comment, write_video
+from tests.page.helpers import client_for, listed, ok
 
 STEPS = 60
 NAMES = [f"{album}/{number}" for album in "ab" for number in range(5)]
@@ -45,8 +45,8 @@ class Collection:
         for _ in range(4):
             self.add()
         self.index = self.build()
-        self.session = Session(self.index, root / "notes")
-        self.project = self.session.notes.create("thing", None)
+        self.client = client_for(self.index, root / "notes")
+        ok(self.client.post("concepts", json={}))
         self.check()
 
     def draw(self, path):
@@ -141,10 +141,16 @@ class Collection:
         if self.rng.random() < 0.5:
             self.boxes[picture] = [[1, 2, 10 + picture % 40, 30]]
             self.marks[picture] = "right"
-            self.session.draw(self.project, hit.key, self.boxes[picture])
+            ok(self.client.put(f"concepts/1/boxes/{hit.key}", json={"boxes": self.boxes[picture]}))
         else:
             self.marks[picture] = self.rng.choice(["right", "wrong"])
-            self.session.mark(self.project, {hit.key: self.marks[picture]})
+            ok(
+                self.client.post(
+                    "concepts/1/marks?view=marked", json={hit.key: self.marks[picture]}
+                )
+            )
+            if self.marks[picture] == "wrong":  # which rejects its boxes
+                self.boxes.pop(picture, None)
 
     def step(self):
         changes = [self.add, self.edit, self.tag, self.rename, self.swap, self.copy, self.delete]
@@ -214,7 +220,7 @@ class Collection:
 
     def check_notes(self, present):
         for view, field, said in (("marked", "mark", self.marks), ("boxed", "boxes", self.boxes)):
-            rows = self.session.page(self.project, view, slice(0, 999))["hits"]
+            rows = listed(self.client, view)
             shown = {self.picture_of_id[row["id"]]: row for row in rows}
             assert shown.keys() >= said.keys() & present
             for picture, row in shown.items():

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import brgpu
-from brgpu.app.page.session import Session
 from brgpu.encoding.registry import load_encoder
 from brgpu.images.load import load_image
+from tests.page.helpers import client_for, listed
 
 
 @pytest.fixture
@@ -71,8 +71,7 @@ def test_the_first_format_can_be_pruned(folder):
 
 def test_a_pruned_index_and_its_pages_notes(second):
     folder, expected = second
-    session = Session(brgpu.Index.open(folder / "pruned.brgpu"), folder / "pruned.brgpu/page")
-    hits = session.page(1, "best", slice(0, 9))["hits"]
+    hits = listed(client_for(brgpu.Index.open(folder / "pruned.brgpu")), "best")
     assert [[h["id"], h["path"], h["mark"], h.get("boxes")] for h in hits] == expected["page"]
 
 

@@ -16,8 +16,10 @@ from PIL import Image
 
 import brgpu
 from brgpu.app.page.session import Session
+from brgpu.app.page.training import dataset
 from brgpu.images.load import load_image
 from tests.helpers import add_comment
+from tests.page.helpers import client_for, listed
 
 SAMPLES = Path(__file__).parent / "version-2"
 EXPECTED = json.loads((SAMPLES / "labelled.json").read_text())
@@ -54,7 +56,7 @@ def items(index):
 
 
 def boxed(index, notes):
-    rows = Session(index, notes).page(1, "boxed", slice(0, 99))["hits"]
+    rows = listed(client_for(index, notes), "boxed")
     assert [row["changed"] for row in rows] == ["edited" in row["path"] for row in rows]
     return {Path(row["path"]).name: row["boxes"] for row in rows}
 
@@ -86,15 +88,10 @@ def test_ids_keys_marks_and_boxes_outlive_the_upgrade(tagged, path, photos):
     index = brgpu.Index.build(photos, path, prune=True)
     assert (items(index), index.report) == (EXPECTED["items"], brgpu.Report(pruned=3))
     assert boxed(index, path / "page") == BOXES
-    session = Session(index, path / "page")
-    assert session.work(1).counts() == {
-        "right": 6,
-        "wrong": 1,
-        "drawn": 4,
-        "to_check": 1,
-        "changed": 1,
-    }
-    data = session.dataset(session.notes.project(1), proposals=True)
+    concept = client_for(index).get("concepts/1").json()
+    counts = {"right": 6, "wrong": 1, "drawn": 4, "to_check": 1, "changed": 1}
+    assert counts.items() <= concept.items()
+    data = dataset(index, Session(index, path / "page").work(1), unfinished_too=True)
     exported = {Path(e.image).name: e.boxes.tolist() for e in data.entries}
     assert exported == {"rocket.jpg": []} | {k: v for k, v in BOXES.items() if k != "edited.jpg"}
     assert index.add(Path(__file__).parent / "version-1/astronaut.jpg").added == 1
@@ -118,7 +115,7 @@ def test_old_keys_and_hits_resolve_in_a_new_index_and_back(path, photos, tmp_pat
         hits = a.search(a.learn(positives=0))
         within = b.search(b.learn(positives=0), within=hits)
         assert [(hit.path, hit.time) for hit in within] == [(hit.path, hit.time) for hit in hits]
-    rows = Session(new, path / "page").page(1, "boxed", slice(0, 99))["hits"]
+    rows = listed(client_for(new, path / "page"), "boxed")
     shown = {Path(row["path"]).name: row["boxes"] for row in rows}
     assert shown == {name: BOXES[name] for name in ("astronaut.jpg", "coffee.png", "clip.mp4")}
 

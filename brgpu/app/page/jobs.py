@@ -20,6 +20,9 @@ from brgpu.errors import BrgpuError, MissingError
 
 Kind = Literal["web", "train", "detect"]
 
+#: Python's arguments for a job, before its order.
+WORKER = ["-m", "brgpu.app.page.worker"]
+
 _MOST = 2  # at once
 _SIGNALS_TO_STOP = (signal.SIGINT, signal.SIGTERM)  # Ctrl-C reaches the worker too
 
@@ -70,7 +73,7 @@ class _Job:
         self._cancelled = False
         notes.set_job(order.project, self.status.model_dump_json())
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "brgpu.app.page.worker", json.dumps(order.model_dump())],
+            [sys.executable, "-P", *WORKER, json.dumps(order.model_dump())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,  # closed when the server ends, which ends the worker
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},

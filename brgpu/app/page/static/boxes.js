@@ -60,17 +60,17 @@ function changeLabel(concept, change) {
 export function putBox(box, from = null) {
   if (state.editor.tool === "crop") return setEditor({ crop: box, chosen: { concept: null, box }, draft: null });
   const concept = from?.concept ?? state.editor.pen;
+  setEditor({ chosen: { concept, box }, draft: null, hovered: null });
   const step = changeLabel(concept, (label) => (from ? move(label, from.box, box) : accept(label, box)));
   // A new box stays `fresh` while it is only adjusted, so that Crop can take it back.
   const stepsSoFar = !from ? [] : isSame(from, state.editor.fresh) ? state.editor.fresh.steps : null;
-  const fresh = stepsSoFar && { concept, box, steps: [...stepsSoFar, step] };
-  setEditor({ chosen: { concept, box }, fresh, draft: null, hovered: null });
+  setEditor({ fresh: stepsSoFar && { concept, box, steps: [...stepsSoFar, step] } });
 }
 
 // Choose a box, and accept it if it was only proposed or offered.
 export function takeBox({ concept, box, kind }) {
-  if (["proposed", "offered", "rejected"].includes(kind)) changeLabel(concept, (label) => accept(label, box));
   setEditor({ chosen: { concept, box }, hovered: null });
+  if (["proposed", "offered", "rejected"].includes(kind)) changeLabel(concept, (label) => accept(label, box));
 }
 
 export function removeBox(one = chosenBox()) {

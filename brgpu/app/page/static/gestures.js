@@ -40,11 +40,12 @@ function keepDraft() {
   else setEditor({ draft: null });
 }
 
-// What a drag from here does: resize by a corner, move the chosen box, or draw a new one.
+// What a drag from here does: resize by a corner, move the chosen box, or draw a new one, as
+// it always does with Shift.
 function draftMaker(event) {
   const start = pointAt(event);
   const { corner } = event.target;
-  if (corner !== undefined) {
+  if (corner !== undefined && !event.shiftKey) {
     const from = event.target.parentNode.shown;
     const fixed = [from.box[corner % 2 ? 0 : 2], from.box[corner < 2 ? 3 : 1]];
     const held = [from.box[corner % 2 ? 2 : 0], from.box[corner < 2 ? 1 : 3]];
@@ -52,7 +53,7 @@ function draftMaker(event) {
   }
   const from = chosenBox();
   const under = boxUnder(event);
-  if (from && under && isSameBox(from.box, under.box)) {
+  if (from && under && !event.shiftKey && isSameBox(from.box, under.box)) {
     return (point) => ({ from, box: shifted(from.box, point.map((value, axis) => value - start[axis])) });
   }
   return (point) => ({ from: null, box: tidy([...start, ...point]) });

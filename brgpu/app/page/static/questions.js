@@ -69,7 +69,7 @@ export function questionOf(hit) {
 // The question of the whole tab.
 export function tabQuestion() {
   const inDataset = state.project.concepts.filter((one) => one.in_dataset);
-  if (state.view.tab === "objects") return `Is the box on ${names([openClass()])}?`;
+  if (state.view.tab === "objects") return `Does the box fit ${names([openClass()])}?`;
   if (state.view.tab === "found" && inDataset.length) return `Is every ${names(inDataset)} boxed? ✕ is “none here”.`;
   return `Does it show ${names([openClass()])}?`;
 }

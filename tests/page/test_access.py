@@ -14,7 +14,7 @@ from brgpu.app import serve as serve_module
 from brgpu.app.cli import main
 from brgpu.app.page import downloads
 from brgpu.app.page.privacy import personal_token
-from tests.app.conftest import TOKEN, begin
+from tests.page.helpers import TOKEN, begin
 
 
 def mode(path):

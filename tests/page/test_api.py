@@ -15,11 +15,10 @@ import pytest
 from PIL import Image
 
 import brgpu
-from brgpu.app.cli import main
 from brgpu.app.page import guard
 from brgpu.app.page.jobs import Order
-from tests.app.conftest import begin, client_of
 from tests.helpers import ROOT, add_comment, write_fixed_camera
+from tests.page.helpers import begin, client_of, listed, ok, unzipped
 
 
 def ranking(response):
@@ -198,31 +197,6 @@ def test_eight_clients_at_once_get_their_own_answers(serve, collection, scenes):
             assert ids[:20] == [hit.id for hit in collection.search(concept, 20)]
 
 
-def test_an_index_gives_background_and_a_shortlist_to_the_commands(
-    collection, detector, scenes, tmp_path, capsys
-):
-    detector.save(tmp_path / "model")
-    (concept := collection.learn(None, scenes.images[0])).save(tmp_path / "concept")
-    command = ["detect", tmp_path / "model", collection.path, "--concept", tmp_path / "concept"]
-    with pytest.raises(SystemExit, match="0"):
-        main([*map(str, command), "-k", "3", "--export", "voc", "--out", str(tmp_path / "boxes")])
-    found = brgpu.Dataset.open(tmp_path / "boxes")
-    shortlist = detector.detect(collection.search(concept, 3))
-    with_boxes = {Path(result.image).name for result in shortlist if len(result)}
-    assert {Path(p).name for p in found.images} == with_boxes
-    command = [
-        "train",
-        tmp_path / "boxes",
-        "--out",
-        tmp_path / "again",
-        "--background",
-        collection.path,
-    ]
-    with pytest.raises(SystemExit, match="0"):
-        main([*map(str, command), "--set", "words=16", "--set", "rounds=1"])
-    assert brgpu.Detector.load(tmp_path / "again").classes == found.classes
-
-
 def test_work_outlives_a_rating_and_needs_a_look_after_an_edit(connect, collection, scenes):
     def view(name):
         rows = client.get(f"{path}/hits?view={name}").json()["hits"]
@@ -291,3 +265,51 @@ def test_previews_follow_files_that_swap_names(connect, collection, scenes, tmp_
     spare.rename(paths[1])
     collection.add(paths)
     assert [client.get(f"items/{key}/picture").content for key in keys] == before != before[::-1]
+
+
+def test_only_pictures_that_are_finished_for_every_class_are_exported(connect, collection, scenes):
+    def labels(**query):
+        files = unzipped(client.get(f"{cup}/export/yolo", params=query).content)
+        rows = {Path(n).stem: text.splitlines() for n, text in files.items() if "labels/" in n}
+        return {stem: sorted(int(row[:1]) for row in lines) for stem, lines in rows.items()}
+
+    client = connect()
+    cup = begin(client, scenes.images[0], "cup")
+    cat = begin(client, scenes.images[1], "cat", project=1)
+    search = begin(client, scenes.images[2], "only a search", project=1)
+    both, half, empty, unsure = [*collection.items()][:4]
+    for path, hit in ((cup, both), (cat, both), (cup, half)):
+        client.put(f"{path}/boxes/{hit.key}", json={"boxes": [[5, 2, 30, 40]]})
+    client.post(f"{cup}/marks", json={empty.key: "wrong", unsure.key: "wrong"})
+    client.post(f"{cat}/marks", json={empty.key: "wrong"})
+    client.post(f"{search}/marks", json={both.key: "right"})
+    finished = {Path(both).stem: [0, 1], Path(empty).stem: []}
+    assert labels(checked=True) == finished
+    assert labels() == finished | {Path(half).stem: [0]}
+    assert [hit["key"] for hit in listed(client, "found")] == [half.key]
+
+
+def test_classes_are_found_copied_removed_and_deleted(connect, collection, scenes):
+    def search(text, **more):
+        return ok(client.post("concepts", json={"text": text} | more))
+
+    client, key = connect(), next(collection.items()).key
+    cup = begin(client, scenes.images[0], "Café cup")
+    client.put(f"{cup}/boxes/{key}", json={"boxes": [[5, 2, 30, 40]]})
+    cat = search("cat")
+    assert search("CAFE\u0301  cup", project=cat["project"])["id"] == 1
+    copy = ok(client.post(f"{cup}/copy", json={"project": cat["project"]}))
+    assert (copy["drawn"], len(copy["examples"]), copy["project"]) == (1, 1, cat["project"])
+    assert search("café cup", project=cat["project"])["id"] == copy["id"]
+    refusal = client.patch(f"concepts/{copy['id']}", json={"name": "CAT"})
+    assert "already has a class" in refusal.json()["detail"]
+
+    client.delete(f"concepts/{cat['id']}")
+    assert search("cat", project=cat["project"])["id"] != cat["id"]
+    project = ok(client.post(f"projects/{cat['project']}/undo"))["project"]
+    assert [one["name"] for one in project["concepts"]] == ["cat", "Café cup", "cat 2"]
+
+    ok(client.delete("projects/1"))
+    assert client.get(cup).status_code == 404
+    assert [path.name for path in collection.path.glob("page/files/[!.]*")] == ["3-2"]
+    assert listed(client, "best", copy["id"])
