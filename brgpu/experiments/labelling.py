@@ -38,7 +38,8 @@ _WORTH_GOING_ON = 3  # right boxes in a screenful of objects
 _SPOTS = ((0.5, 0.5), (0.4, 0.5), (0.6, 0.5), (0.5, 0.4), (0.5, 0.6))  # to point at, in a thing
 
 _SETTLED = """() => !work.hidden && busy.hidden && grid.ariaBusy === "false"
-    && said.textContent !== "Saving…" && [...grid.querySelectorAll("img")].every((image) => {
+    && !document.getElementById("rest-yes").disabled && said.textContent !== "Saving…"
+    && [...grid.querySelectorAll("img")].every((image) => {
         const { top, bottom } = image.getBoundingClientRect();
         return image.complete || top > innerHeight || bottom < 0;
     })"""
@@ -268,7 +269,6 @@ class Person:
                 self._press("Escape")
             self._look()
             self._press("a")
-            self.page.wait_for_timeout(100)
 
 
 class _Plan(NamedTuple):
@@ -315,12 +315,12 @@ def precision_and_recall(made: Dataset, truth: Dataset) -> dict[str, tuple[float
 
 
 @contextmanager
-def opened_page(index: Path) -> Iterator["Page"]:
+def opened_page(index: Path, *options: str) -> Iterator["Page"]:
     """Serve an index with empty notes, and give a tab of 1440 x 900 pixels that shows it."""
     from playwright.sync_api import sync_playwright
 
     with tempfile.TemporaryDirectory() as notes:
-        command = [sys.executable, "-m", "brgpu", "serve", str(index), "--port", "0"]
+        command = [sys.executable, "-m", "brgpu", "serve", str(index), "--port", "0", *options]
         with subprocess.Popen([*command, "--notes", notes], stdout=subprocess.PIPE) as server:
             try:
                 assert server.stdout

@@ -246,6 +246,7 @@ def test_from_two_classes_to_a_detector_and_a_split_dataset(page, host, encoder,
     page.click("[data-tab=found]")
     for finished in (6, 8):
         settle(page)
+        expect(page.locator("#rest-yes")).to_be_enabled()
         page.keyboard.press("a")
         expect(page.locator("#advice")).to_contain_text(f"in {finished} finished pictures")
 

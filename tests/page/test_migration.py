@@ -14,6 +14,7 @@ import pytest
 
 import brgpu
 from brgpu.app.page.notes import Notes
+from brgpu.images.load import image_size
 from tests.helpers import python
 from tests.page.helpers import client_for, listed, ok
 from tests.storage.test_upgrade import SAMPLES, path, photos
@@ -56,6 +57,7 @@ def test_nothing_is_lost(version, path, tmp_path):
     ]
     labels = {name: hit["labels"]["1"]["label"] for name, hit in marked.items()}
     assert labels["coffee"]["boxes"] == [[20, 10, 70, 60], [1.5, 2.25, 9, 9]]
+    assert marked["coffee"]["size"] == [*image_size(marked["coffee"]["path"])]  # the index has none
     assert labels["astronaut"]["rejected"] == [[10, 5, 60, 70]]  # boxed, and then marked wrong
     assert labels["clip"]["span"] == (None if version == 1 else [4.5, 5.5])
     found = by_name(client, "found")["tagged"]

@@ -201,6 +201,7 @@ def delete_project(notes: Notes, project: int) -> None:
         concepts = db.execute("SELECT id FROM concepts WHERE project = ?", [project]).fetchall()
         db.execute("DELETE FROM projects WHERE id = ?", [project])
     notes.detector_file(project).unlink(missing_ok=True)
+    shutil.rmtree(notes.job_folder(project), ignore_errors=True)
     for (concept,) in concepts:
         for path in notes.folder.glob(f"files/{concept:d}-*"):
             if path != notes.detector_file(concept):  # that is the project's with the same number

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi.responses import JSONResponse
@@ -15,6 +16,7 @@ from brgpu.app.page.notes import Example
 from brgpu.app.page.routes.inputs import Server
 from brgpu.app.page.views import Listing, probability
 from brgpu.app.page.work import ClassWork, State, Work
+from brgpu.errors import BrgpuError
 from brgpu.images.raster import Size
 
 #: Text from the file system, which may not be UTF-8.
@@ -324,7 +326,12 @@ def _hit_info(
 def hits_page(server: Server, work: Work, concept: int, listing: Listing) -> HitsPage:
     """Describe some hits of a class."""
     hits = listing.hits
-    rows = zip(hits, server.session.sizes(hits), listing.groups or [None] * len(hits), strict=True)
+    sizes = server.session.sizes(hits)
+    for place, hit in enumerate(hits):
+        if sizes[place] is None and hit.origin and labellings(work, hit.key):  # boxes need it
+            with suppress(BrgpuError, OSError):
+                sizes[place] = server.session.size(hit)
+    rows = zip(hits, sizes, listing.groups or [None] * len(hits), strict=True)
     return HitsPage(
         hits=[_hit_info(hit, size, group, work, concept) for hit, size, group in rows],
         ms=listing.milliseconds,

@@ -21,7 +21,7 @@ function offers() {
   const label = labelOf(concept, key);
   const all = [...candidates, ...label.rejected.map((box) => ({ box, probability: null }))];
   const open = all.filter(({ box }) => boxAnswer(label, box) !== "yes");
-  return open.map(({ box, probability }) => ({ concept, box, score: probability, kind: "offered" }));
+  return open.map(({ box, probability }) => ({ concept, box, probability, kind: "offered" }));
 }
 
 export function shownBoxes() {
@@ -33,7 +33,7 @@ export function shownBoxes() {
   const known = boxesIn(key);
   const isHit = (box) => pen === state.view.concept && state.hits.some((hit) => hit.key === key && hit.box && isSameBox(hit.box, box));
   const hasProposals = known.some((one) => one.concept === pen && one.kind === "proposed");
-  const likely = offers().filter(({ box, score }) => !hasProposals && !boxAnswer(label, box) && (score >= LIKELY || isHit(box)));
+  const likely = offers().filter(({ box, probability }) => !hasProposals && !boxAnswer(label, box) && (probability >= LIKELY || isHit(box)));
   const rejected = pictureAnswer(label) === "no" ? label.rejected.map((box) => ({ concept: pen, box, kind: "rejected" })) : [];
   return [...known, ...likely, ...rejected];
 }
@@ -46,8 +46,8 @@ export function boxAt(point, margin, { onlyOffers = false } = {}) {
   const firm = shownBoxes().filter(({ kind, box }) => !["offered", "rejected"].includes(kind) && holds(box, point, margin));
   if (firm.length && !onlyOffers) return firm.sort((a, b) => area(a.box) - area(b.box))[0];
   if (state.editor.tool === "crop") return null;
-  const cost = ({ box: [x0, y0, x1, y1], score }) =>
-    Math.hypot((point[0] - (x0 + x1) / 2) / (x1 - x0), (point[1] - (y0 + y1) / 2) / (y1 - y0)) - PULL_OF_PROBABILITY * score;
+  const cost = ({ box: [x0, y0, x1, y1], probability }) =>
+    Math.hypot((point[0] - (x0 + x1) / 2) / (x1 - x0), (point[1] - (y0 + y1) / 2) / (y1 - y0)) - PULL_OF_PROBABILITY * probability;
   return offers().filter(({ box }) => holds(box, point)).sort((a, b) => cost(a) - cost(b))[0] ?? null;
 }
 
@@ -89,8 +89,7 @@ function setPlace(element, [x0, y0, x1, y1]) {
 function boxElement(one) {
   const isChosen = isSame(one, state.editor.chosen);
   const name = classById(one.concept)?.name ?? "";
-  const chance = one.score > 0 && one.score <= 1 ? percent(one.score) : "";
-  const words = one.kind === "offered" ? chance : one.kind === "rejected" ? "" : `${name} ${chance}`.trim();
+  const words = { offered: one.probability ? percent(one.probability) : "", rejected: "" }[one.kind] ?? name;
   const isUnsavedBox = one.kind === "accepted" && isUnsaved(state.picture.key);
   const className = ["box", one.kind, isChosen && "chosen", isUnsavedBox && "unsaved"].filter(Boolean).join(" ");
   const element = make("div", { className, tabIndex: 0, ariaLabel: `${one.kind} box ${name}`, shown: one });

@@ -4,7 +4,7 @@ import { pause, plural } from "./dom.js";
 import { labelOf } from "./labels.js";
 import { notify } from "./notices.js";
 import { refreshProject, takeNews } from "./project.js";
-import { api, waitFor } from "./server.js";
+import { api, dropOldNotice, waitFor } from "./server.js";
 import { state, update } from "./state.js";
 
 const FIRST_RETRY_MS = 300;
@@ -30,14 +30,14 @@ async function sendUntilAnswered(project, edits) {
       return await api("POST", `projects/${project}/labels`, { edits });
     } catch (error) {
       if (!mayPass(error)) throw error;
-      update({ isStalled: error.message });
+      update({ saveFailure: error.message });
       await pause(wait);
     }
   }
 }
 
 async function send(project, edits) {
-  const settled = () => ({ unsaved: state.unsaved.filter((other) => other !== edits), isStalled: false });
+  const settled = () => ({ unsaved: state.unsaved.filter((other) => other !== edits), saveFailure: null });
   try {
     const news = await sendUntilAnswered(project, edits);
     const isSaved = edits.some((edit) => !news.refused.includes(edit.key));
@@ -66,7 +66,8 @@ export function edit(wishes) {
   const real = [...edits.values()].filter(({ before, after }) => JSON.stringify(before) !== JSON.stringify(after));
   if (!real.length) return Promise.resolve(null);
   const project = state.project.id;
-  update({ unsaved: [...state.unsaved, real], notice: state.notice?.lasts ? state.notice : null });
+  dropOldNotice();
+  update({ unsaved: [...state.unsaved, real] });
   return inTurn(() => send(project, real));
 }
 

@@ -2,7 +2,7 @@
 
 import { openPicture } from "./address.js";
 import { edit } from "./changes.js";
-import { $, onSingleClick, setText, shortcut } from "./dom.js";
+import { $, onSingleClick, pause, setText, shortcut } from "./dom.js";
 import { questionOf, tabQuestion } from "./questions.js";
 import { loadMore, rankAfresh, rankAfter, tileId } from "./ranking.js";
 import { openClass, state, update, watch } from "./state.js";
@@ -18,9 +18,10 @@ const EMPTY = {
   duplicates: "No picture that passes these filters has a copy.",
 };
 
+const LEAST_LOOK_MS = 400; // a screenful cannot be answered sooner after the one before
+
 const grid = $("grid");
 const tiles = () => [...grid.children];
-let isTurningPage = false;
 
 // Tiles that stay are not touched, so they keep their focus and their pictures.
 function render() {
@@ -56,7 +57,7 @@ function tilesOnScreen() {
   const bottom = $("bar").getBoundingClientRect().top;
   return tiles().filter((tile) => {
     const place = tile.getBoundingClientRect();
-    return place.top >= top - 1 && place.bottom <= bottom + 1;
+    return place.height > 0 && place.top >= top - 1 && place.bottom <= bottom + 1;
   });
 }
 
@@ -81,15 +82,18 @@ function answerTile(tile, answer, { andEarlier = false } = {}) {
 // Answer all that is open on the screen, and bring on the next screenful of the new ranking.
 export async function answerRest(answer) {
   const onScreen = tilesOnScreen();
-  if (isTurningPage || !onScreen.length) return;
+  if (state.isTurningPage || !onScreen.length) return;
   if (onScreen.some((tile) => !tile.querySelector("img").complete)) return update({ said: "Wait for the pictures to load." });
   const last = onScreen.at(-1);
-  isTurningPage = true;
+  update({ isTurningPage: true });
   await rankAfter(edit(answerOpenOnes(onScreen, answer)), tiles().indexOf(last) + 1);
-  isTurningPage = false;
-  if (!last.isConnected || state.view.open) return;
-  last.nextSibling?.scrollIntoView({ block: "start" });
-  last.nextSibling?.focus({ preventScroll: true });
+  const next = last.nextSibling;
+  if (next && !state.view.open) {
+    next.scrollIntoView({ block: "start" });
+    if (!document.activeElement.matches("input")) next.focus({ preventScroll: true });
+  }
+  await pause(LEAST_LOOK_MS);
+  update({ isTurningPage: false });
 }
 
 export function focusGrid() {
@@ -157,7 +161,8 @@ onSingleClick($("rest-yes"), () => answerRest("yes"));
 onSingleClick($("rest-no"), () => answerRest("no"));
 $("rank-again").onclick = rankAfresh;
 
-watch(() => [state.hits, state.saved, state.unsaved, state.isStalled, state.project], render);
+watch(() => [state.hits, state.saved, state.unsaved, state.saveFailure, state.project], render);
+watch(() => [state.isTurningPage], () => ($("rest-yes").disabled = $("rest-no").disabled = state.isTurningPage));
 watch(() => [state.ranking, state.view.tab], renderEnd);
 watch(
   () => [state.project, state.view],

@@ -33,7 +33,7 @@ function render() {
       button.title = step ? `${step.words} (${keys})` : "";
     }
   }
-  const said = state.isStalled ? "Not saved yet" : state.unsaved.length ? "Saving…" : state.said;
+  const said = state.saveFailure ? "Not saved yet" : state.unsaved.length ? "Saving…" : state.said;
   for (const line of [$("said"), $("viewer-said")]) {
     setText(line, said);
     line.title = said;
@@ -43,4 +43,4 @@ function render() {
 for (const direction of ["undo", "redo"]) {
   $(direction).onclick = $(`viewer-${direction}`).onclick = () => travelAndShow(direction);
 }
-watch(() => [state.project, state.said, state.unsaved, state.isStalled], render);
+watch(() => [state.project, state.said, state.unsaved, state.saveFailure], render);

@@ -15,7 +15,7 @@ function iou(a, b) {
 }
 
 const lastEdit = (concept, key) => state.unsaved.flat().findLast((edit) => edit.concept === concept && edit.key === key);
-export const isUnsaved = (key) => state.isStalled && state.unsaved.flat().some((edit) => edit.key === key);
+export const isUnsaved = (key) => Boolean(state.saveFailure) && state.unsaved.flat().some((edit) => edit.key === key);
 
 // The label as the person has made it, whether or not the server has it yet.
 export function labelOf(concept, key) {
@@ -37,11 +37,11 @@ export function boxAnswer(label, box) {
   return isSettled(label) || label.rejected.some((rejected) => iou(rejected, box) >= SAME_BOX) ? "no" : null;
 }
 
-// The detector's boxes that await an answer, each with its score.
+// The detector's boxes that await an answer.
 export function proposalsOf(concept, key) {
-  const { proposed = [], scores } = state.saved.get(key)?.labels[concept] ?? {};
+  const proposed = state.saved.get(key)?.labels[concept]?.proposed ?? [];
   const label = labelOf(concept, key);
-  return proposed.map((box, i) => ({ box, score: scores[i] })).filter(({ box }) => !boxAnswer(label, box));
+  return proposed.filter((box) => !boxAnswer(label, box));
 }
 
 // Every class's accepted and proposed boxes in a picture.
@@ -50,7 +50,7 @@ export function boxesIn(key) {
     const { boxes, edited } = labelOf(concept, key);
     return [
       ...boxes.map((box) => ({ concept, box, kind: edited ? "edited" : "accepted" })),
-      ...proposalsOf(concept, key).map((proposal) => ({ concept, ...proposal, kind: "proposed" })),
+      ...proposalsOf(concept, key).map((box) => ({ concept, box, kind: "proposed" })),
     ];
   });
 }
@@ -98,7 +98,7 @@ export function answerPicture(label, answer) {
 
 // Accept the proposals, and say that there is no more. A thing that is there needs a box for that.
 export function finish(label, proposals) {
-  const boxes = [...label.boxes, ...proposals.map(({ box }) => box)];
+  const boxes = [...label.boxes, ...proposals];
   const lacksBox = !boxes.length && pictureAnswer(label) === "yes";
   return { ...label, boxes, finished: !lacksBox, edited: false };
 }

@@ -1,7 +1,7 @@
 // Errors and other news, in one place above everything else.
 
 import { $, make, plural, setText } from "./dom.js";
-import { OFFLINE } from "./server.js";
+import { OFFLINE, dropOldNotice } from "./server.js";
 import { state, update, watch } from "./state.js";
 
 // One that `lasts` stays until it is dismissed. Each of `remedies` is a button's words and action.
@@ -12,11 +12,11 @@ export function notify(text, { isError = false, lasts = false, remedies = {} } =
 
 // Trouble that is still going on shows by itself, and goes when it ends.
 function trouble() {
-  if (state.isStalled) {
-    const reason = state.isOffline ? OFFLINE : state.isStalled;
+  if (state.saveFailure) {
+    const reason = state.isOffline ? OFFLINE : state.saveFailure;
     return `${plural(state.unsaved.length, "change is", "changes are")} not saved yet, and will be tried again. ${reason}`;
   }
-  return state.isOffline ? OFFLINE : null;
+  return state.isOffline ? OFFLINE : state.pollFailure;
 }
 
 function show() {
@@ -45,7 +45,8 @@ addEventListener("unhandledrejection", (event) => {
 addEventListener("error", ({ error }) => error && complain(error));
 $("dismiss").onclick = () => update({ notice: null });
 
-watch(() => [state.notice, state.isOffline, state.isStalled, state.unsaved, $("viewer").open], show);
+watch(() => [state.view.concept, state.view.tab], dropOldNotice);
+watch(() => [state.notice, state.isOffline, state.saveFailure, state.pollFailure, state.unsaved, $("viewer").open], show);
 watch(
   () => [state.waitingFor > 0],
   () => ($("busy").hidden = !state.waitingFor),

@@ -95,6 +95,10 @@ export async function poll() {
   clearTimeout(timer);
   try {
     if (!document.hidden) await catchUp();
+    update({ pollFailure: null });
+  } catch (error) {
+    update({ pollFailure: error.status ? error.message : null });
+    if (error.status === undefined) throw error;
   } finally {
     clearTimeout(timer);
     timer = setTimeout(poll, state.project?.job?.state === "running" ? POLL_DURING_JOB_MS : POLL_MS);
@@ -103,5 +107,5 @@ export async function poll() {
 
 document.addEventListener("visibilitychange", () => state.index && poll());
 watch(() => [state.view.concept, state.view.project], arrive);
-watch(() => [state.project], settleOnClass);
+watch(() => [state.project, state.view.concept], settleOnClass);
 watch(() => [state.project?.id, state.project?.name], listProjects);

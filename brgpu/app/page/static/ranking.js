@@ -14,7 +14,7 @@ const COUNT_AFTER_MS = 400;
 let turn = 0; // an answer to an earlier question is dropped
 let loading = Promise.resolve();
 let isWanted = false; // whether the ranking has changed again during the last request
-let rankedAt = null; // the revision of the last ranking
+let rankedAt = -1; // the revision of the last ranking
 let keepAtMost = Infinity;
 let countTimer;
 
@@ -63,7 +63,7 @@ async function load(keptCount, atLeast = 0) {
 
 function start(keptCount, atLeast) {
   isWanted = false;
-  const mine = load(keptCount, atLeast).then(() => (loading === mine && isWanted ? start(seenCount) : null));
+  const mine = load(keptCount, atLeast).then(() => (loading === mine && isWanted ? follow() : null));
   loading = mine;
   return mine;
 }
@@ -71,6 +71,7 @@ function start(keptCount, atLeast) {
 // List the hits afresh, from the top.
 export function rankAfresh() {
   turn++;
+  rankedAt = -1;
   setRanking({ isLoading: Boolean(openClass()), isEnded: true, error: null, timing: "" }, { hits: [] });
   scrollTo(0, 0);
   if (openClass()) return start(() => 0);
@@ -78,9 +79,8 @@ export function rankAfresh() {
 
 // Follow a change. Any number of changes during one request make only one more.
 function follow() {
-  if (!openClass() || state.project.revision === rankedAt) return;
   if (state.ranking.isLoading) isWanted = true;
-  else start(seenCount);
+  else if (openClass() && state.project.revision > rankedAt) return start(seenCount);
 }
 
 export function loadMore() {
@@ -123,7 +123,8 @@ function query() {
 
 watch(() => [query()], rankAfresh);
 watch(() => [query()], () => update({ count: null }));
-watch(() => [state.project?.revision], follow);
+// A person's every change alters the step to undo. A job's boxes matter only under To check.
+watch(() => [state.project?.undo?.id, state.view.tab === "found" && state.project?.revision], follow);
 watch(() => [state.project?.commit], followIndex);
 watch(() => [state.isOffline], () => !state.isOffline && state.ranking.error && followIndex());
 watch(() => [state.ranking.isLoading], countSoon);

@@ -38,9 +38,13 @@ export async function api(method, path, body) {
   return response.json().catch(() => Promise.reject(failure(OFFLINE, 0)));
 }
 
-// Show that the person is waiting for something, in place of any old notice.
+// A notice goes when the person does something else, unless it lasts.
+export const dropOldNotice = () => state.notice?.lasts || update({ notice: null });
+
+// Show that the person is waiting for something.
 export async function waitFor(promise) {
-  update({ waitingFor: state.waitingFor + 1, notice: state.notice?.lasts ? state.notice : null });
+  dropOldNotice();
+  update({ waitingFor: state.waitingFor + 1 });
   try {
     return await promise;
   } finally {

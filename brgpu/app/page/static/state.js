@@ -9,11 +9,13 @@ export const state = {
   project: null, // the open one, from the server
   saved: new Map(), // key -> the picture's labels by class, and the revision that they are from
   unsaved: [], // the edits on their way to the server, in order
-  isStalled: false, // whether saving has failed, and is being tried again
+  saveFailure: null, // why saving has failed, while it is being tried again
+  pollFailure: null, // why the server refuses to give news, for as long as it does
   isOffline: false,
   waitingFor: 0, // requests that the person asked for
   hits: [], // those in the grid
   ranking: { isLoading: false, isEnded: true, error: null, timing: "" },
+  isTurningPage: false, // after an answer to a whole screenful
   count: null, // how many pictures show the class
   showsMeanings: false,
   showsFilters: false, // they also show while any is set

@@ -57,9 +57,7 @@ function looksOf(hit) {
   const boxes = shown.map((one) => ({ ...one, colour: colourOf(one.concept) }));
   const needsOwnBox = tab === "objects" ? answer !== "yes" : answer !== "no" && !all.some((one) => one.concept === concept);
   if (hit.box && needsOwnBox) boxes.push({ box: hit.box, kind: "offered" });
-  const best = Math.max(...all.map((one) => one.score ?? -Infinity));
-  const chance = hit.probability ?? (best >= 0 && best <= 1 ? best : null);
-  const figure = hit.group !== null ? `Set ${hit.group}` : chance === null ? "" : percent(chance);
+  const figure = hit.group !== null ? `Set ${hit.group}` : hit.probability === null ? "" : percent(hit.probability);
   const isEdited = labelOf(concept, hit.key).edited || all.some((one) => one.kind === "edited");
   return { answer, boxes, figure, isEdited, isUnsaved: isUnsaved(hit.key) };
 }
