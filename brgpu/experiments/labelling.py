@@ -35,6 +35,7 @@ Box = Sequence[float]
 RECALL = 0.7  # of each class, at which the person stops looking for more
 _FITS = 0.5  # IoU
 _WORTH_GOING_ON = 3  # right boxes in a screenful of objects
+_WORTH_FIXING = 2  # things without a box in a picture, before the detector has looked
 _SPOTS = ((0.5, 0.5), (0.4, 0.5), (0.6, 0.5), (0.5, 0.4), (0.5, 0.6))  # to point at, in a thing
 
 _SETTLED = """() => !work.hidden && busy.hidden && grid.ariaBusy === "false"
@@ -46,7 +47,8 @@ _SETTLED = """() => !work.hidden && busy.hidden && grid.ariaBusy === "false"
 _ON_SCREEN = """() => [...grid.children].filter((tile) => {
         const { top, bottom } = tile.getBoundingClientRect();
         return top >= 60 && bottom <= bar.getBoundingClientRect().top + 1;
-    }).map((tile) => [tile.id, tile.title, tile.hit.box, tile.matches(".is-yes, .is-no")])"""
+    }).map((tile) => [tile.id, tile.title, tile.hit.box, tile.matches(".is-yes, .is-no"),
+        tile.hit.region === null])"""
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Tile(NamedTuple):
     path: str
     box: Box
     is_answered: bool
+    is_proposed: bool
 
 
 def _iou(a: Box, b: Box) -> float:
@@ -94,27 +97,51 @@ class Person:
         self._step = ""
         self._pen = ""
 
-    def label(self) -> None:
-        """Answer each class's objects, box what they missed, and finish the complete pictures."""
-        for name in self.classes:
+    def begin(self) -> None:
+        """Search for each class, answer its best objects, and finish their pictures."""
+        for place, name in enumerate(self.classes):
             self._step = "typing the names"
-            self._click("#words", free=name == self.classes[0])  # it starts with the focus
-            self.page.fill("#words", name)  # a click and a key's worth of selecting, then typing
-            self.actions[self._step] += len(name) + (name != self.classes[0])
-            self._press("Enter")
+            if place:
+                self._press("/")  # which selects the earlier words
+            for key in [*name, "Enter"]:
+                self._press(key)
             self.page.wait_for_function("name => document.title.startsWith(name)", arg=name)
             self._step = "answering objects"
-            while self._answer_objects(name) >= _WORTH_GOING_ON:
+            while self._answer_objects(name):
                 pass
-        self._step = "boxing the rest"
-        for name in reversed(self.classes):
-            self._box_the_rest(name)
-        self._step = "finishing"
-        self._finish()
+        self.finish()
 
-    def _click(self, selector: str, *, shift: bool = False, free: bool = False) -> None:
+    def train(self) -> None:
+        """Train a detector, and wait for its boxes."""
+        self._step = "answering the detector"
+        self._click("#train")
+        self.page.wait_for_selector("#job.done", timeout=0)
+
+    def answer_detector(self) -> None:
+        """Answer all the detector's boxes, under Objects."""
+        self._step = "answering the detector"
+        for name in reversed(self.classes):
+            self._open(name, "objects")
+            while self._answer_objects(name):
+                pass
+
+    def complete(self) -> None:
+        """Box things by hand until each class has its recall, and finish their pictures."""
+        self._step = "boxing by hand"
+        for name in self.classes:
+            self._box_the_rest(name)
+        self.finish()
+
+    def _open(self, name: str, tab: str) -> None:
+        if self.page.input_value("#name") != name:
+            self._click(f"#classes a:text-is({json.dumps(name)})")
+            self.page.wait_for_function("name => document.title.startsWith(name)", arg=name)
+        if self.page.get_attribute(f"[data-tab={tab}]", "aria-pressed") != "true":
+            self._click(f"[data-tab={tab}]")
+
+    def _click(self, selector: str, *, shift: bool = False) -> None:
         self.page.click(selector, modifiers=["Shift"] if shift else [])
-        self.actions[self._step] += 0 if free else 1 + shift
+        self.actions[self._step] += 1 + shift
 
     def _press(self, key: str) -> None:
         self.page.keyboard.press(key)
@@ -128,12 +155,17 @@ class Person:
         return self.things[Path(path).name]
 
     def _lacks(self, name: str) -> bool:
-        """Whether a class is still short of the recall."""
-        own = [thing for things in self.things.values() for thing in things if thing.name == name]
-        return sum(thing.is_boxed for thing in own) < RECALL * len(own)
+        """Whether a class is short of the recall, in the pictures that can be finished."""
+        flags = [
+            all(other.is_boxed for other in things)
+            for things in self.things.values()
+            for thing in things
+            if thing.name == name
+        ]
+        return sum(flags) < RECALL * len(flags)
 
-    def _answer_objects(self, name: str) -> int:
-        """Answer one screenful with the fewest clicks, and return how many boxes were right."""
+    def _answer_objects(self, name: str) -> bool:
+        """Answer one screenful with the fewest clicks, and tell whether another is worth it."""
         tiles = [tile for tile in self._look() if not tile.is_answered]
         answers = []
         for tile in tiles:
@@ -143,10 +175,12 @@ class Person:
         plan = _cheapest_plan(answers)
         for place, shift in plan.clicks:
             self._click(f"#{tiles[place].id} .{answers[place]}", shift=shift)
-        if plan.rest == "yes" or answers.count("yes") >= _WORTH_GOING_ON:
+        has_proposals = any(tile.is_proposed for tile in tiles)
+        goes_on = has_proposals or answers.count("yes") >= _WORTH_GOING_ON
+        if goes_on or plan.rest == "yes":
             self._click(f"#rest-{plan.rest}")
         self.boxes["accepted in the grid"] += answers.count("yes")
-        return answers.count("yes")
+        return goes_on
 
     def _scroll_through(self) -> Iterator[Tile]:
         """Yield the grid's tiles in order, scrolling as need be."""
@@ -167,14 +201,11 @@ class Person:
         """Go down a class's pictures, and open those in which a thing has no box."""
         if not self._lacks(name):
             return
-        if self.page.input_value("#name") != name:
-            self._click(f"#classes a:text-is({json.dumps(name)})")
-        if "tab=best" not in self.page.url:
-            self._click("[data-tab=best]")
-        self._look()
+        self._open(name, "best")
 
         def needs_work(path: str) -> bool:
-            return any(t.name == name and not t.is_boxed for t in self._things_in(path))
+            things = self._things_in(path)
+            return any(t.name == name for t in things) and not all(t.is_boxed for t in things)
 
         for tile in self._scroll_through():
             if not needs_work(tile.path):
@@ -197,7 +228,7 @@ class Person:
                 return
 
     def _complete(self, path: str) -> None:
-        """Box every thing in the open picture: by a click if a box on offer fits, else by a drag."""
+        """Box every thing in the open picture: by a click if an offer fits, or by a drag."""
         page = self.page
         page.wait_for_function("path => caption.textContent === path && !yes.disabled", arg=path)
         for thing in self._things_in(path):
@@ -239,7 +270,7 @@ class Person:
         return False
 
     def _draw(self, box: Box) -> None:
-        """Drag a box. That takes Shift too if it starts on another's handle, or in the chosen one."""
+        """Drag a box. That takes Shift too if it starts on a handle, or in the chosen box."""
         page = self.page
         page.mouse.move(box[0], box[1])
         needs_shift = page.evaluate(
@@ -255,18 +286,25 @@ class Person:
         self.actions[self._step] += 2 + needs_shift
         self.boxes["drawn"] += 1
 
-    def _finish(self) -> None:
-        """Say yes to the pictures under To check in which every thing has a box."""
-        self._click("[data-tab=found]")
+    def finish(self) -> None:
+        """Under To check, box the few things that a picture lacks or skip it, and say yes."""
+        self._step = "finishing"
+        self._open(name := self.page.input_value("#name"), "found")
         seen: set[str] = set()
         while tiles := [tile for tile in self._look() if tile.id not in seen]:
             seen.update(tile.id for tile in tiles)
-            complete = [all(t.is_boxed for t in self._things_in(tile.path)) for tile in tiles]
-            for tile in (tile for tile, flag in zip(tiles, complete, strict=True) if not flag):
+            for tile in tiles:
+                lacking = [thing for thing in self._things_in(tile.path) if not thing.is_boxed]
+                if len(lacking) > _WORTH_FIXING or not any(self._lacks(t.name) for t in lacking):
+                    if lacking:
+                        self._click(f"#{tile.id} .skip")
+                    continue
+                self._step = "boxing by hand"
                 self._click(f"#{tile.id} .frame")
-                self._pen = self.page.input_value("#name")
+                self._pen = name
                 self._complete(tile.path)
                 self._press("Escape")
+                self._step = "finishing"
             self._look()
             self._press("a")
 
@@ -292,7 +330,7 @@ def _cheapest_plan(answers: Sequence[str]) -> _Plan:
 
 def true_things(data: Dataset) -> dict[str, list[Thing]]:
     """Return the objects in each picture, by its file's name."""
-    things = defaultdict(list)
+    things: dict[str, list[Thing]] = defaultdict(list)
     for entry in data.entries:
         pairs = zip(entry.names, entry.boxes.tolist(), strict=True)
         things[Path(str(entry.image)).name] += [Thing(name, box) for name, box in pairs]
@@ -333,6 +371,7 @@ def opened_page(index: Path, *options: str) -> Iterator["Page"]:
                     page = browser.new_page(viewport={"width": 1440, "height": 900})
                     page.set_default_timeout(60_000)
                     page.goto(address)
+                    page.wait_for_selector("#welcome")
                     yield page
             finally:
                 server.terminate()
@@ -344,12 +383,17 @@ def main() -> None:
     parser.add_argument("index", type=Path, help="an index of the dataset's photos")
     parser.add_argument("dataset", type=Path)
     parser.add_argument("classes", nargs="+")
+    parser.add_argument("--train", action="store_true", help="train a detector on the way")
     parser.add_argument("--export", type=Path, help="where to keep the zip of the YOLO dataset")
     options = parser.parse_args()
     truth = Dataset.open(options.dataset).only(options.classes)
     with opened_page(options.index) as page:
         person = Person(page, truth)
-        person.label()
+        person.begin()
+        if options.train:
+            person.train()
+            person.answer_detector()
+        person.complete()
         page.select_option("#export [name=kind]", "yolo")
         with page.expect_download() as download:
             page.click("#export button")

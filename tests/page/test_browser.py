@@ -435,7 +435,7 @@ def test_tiles_stay_put_and_the_ranking_follows_below(page, site, cups):
     settle(page)
     after = page.locator(".tile").evaluate_all(places)
     assert after[:on_screen] == before[:on_screen]
-    ranking = [f"tile-{hit['id']}-" for hit in listed(site.api, "best")]
+    ranking = [f"tile-{hit['id']}" for hit in listed(site.api, "best")]
     below = [name for name, _, _ in after[on_screen:]]
     assert below == [name for name in ranking if name in below]
     assert after[on_screen:] != before[on_screen:]

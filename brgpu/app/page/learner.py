@@ -15,6 +15,9 @@ from brgpu.encoding.identity import same_encoder
 from brgpu.errors import BrgpuError
 
 _REMEMBERED = 32  # concepts
+# This many examples count as much as words do. On the page fewer do too, or adding one would seem
+# to do nothing.
+_AS_MANY_AS_WORDS = 16
 
 
 class Query(NamedTuple):
@@ -77,7 +80,7 @@ class Learner:
         right, wrong = self._as_hits([a for a in answers if not known or a not in known.answers])
         can_start = query.examples or (query.text and self._index.reads_text)
         if right and not (known or can_start):
-            learned = self._index.learn(None, right, wrong)
+            learned = self._index.learn(None, right, wrong, without=self._unwanted(query))
         else:
             learned = known.concept if known else self.start(query)
             if right or wrong:
@@ -112,7 +115,14 @@ class Learner:
                 if query.text
                 else "There is nothing to look for yet: add an example."
             )
-        return self._index.learn(words, images)
+        weight = 0.5 if words and 0 < len(images) < _AS_MANY_AS_WORDS else None
+        return self._index.learn(
+            words, images, without=self._unwanted(query), example_weight=weight
+        )
+
+    def _unwanted(self, query: Query) -> list[str]:
+        parts = (query.without or "").split(",") if self._index.reads_text else []
+        return [part.strip() for part in parts if part.strip()]
 
     def _answers(self, work: Work, concept: int) -> Iterator[_Answer]:
         has_regions = self._index.detail != "low"
@@ -135,8 +145,8 @@ class Learner:
         answers = [answer for answer in answers if answer.key in pictures]
         regions = defaultdict(list)
         if boxed := {pictures[answer.key].id for answer in answers if answer.box}:
-            for region in self._index.objects(boxed):
-                regions[region.id].append(region)
+            for one in self._index.objects(boxed):
+                regions[one.id].append(one)
         hits: dict[bool, dict[brgpu.Hit, None]] = {True: {}, False: {}}
         for key, is_right, span, box in answers:
             hit = pictures[key]

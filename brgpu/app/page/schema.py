@@ -87,7 +87,7 @@ def _convert_work(db: sqlite3.Connection, concept: int, name: str) -> None:
     labels: dict[str, Label] = {}
     spans: dict[str, Span] = {}
     for key, mark, start, stop in entries:
-        if start is not None:
+        if start is not None and stop is not None:
             spans[key] = (start, stop)
         before = labels.get(key, Label())
         labels[key] = after = _as_label(mark, spans.get(key), drawn.get(key))

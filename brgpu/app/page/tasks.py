@@ -79,7 +79,7 @@ def detect(session: Session, order: Order) -> None:
         return not all(work.of[concept].label(hit.key).is_settled for concept in classes.values())
 
     hits = progress(candidates, "Finding boxes", len(session.index))
-    for found in detector.stream(filter(is_open, hits), skip=True):
+    for found in detector.stream((hit for hit in hits if is_open(hit)), skip=True):
         if isinstance(found.image, brgpu.Hit):
             proposals = {concept: _proposal(found, name) for name, concept in classes.items()}
             session.notes.propose(order.project, found.image.key, proposals)

@@ -3,10 +3,10 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import islice, takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
@@ -15,12 +15,14 @@ from brgpu.app.page.learner import Query
 from brgpu.app.page.session import Session
 from brgpu.app.page.work import ClassWork, Work
 from brgpu.features.batches import chunks
-from brgpu.retrieval.arguments import Media, SearchOptions
+from brgpu.retrieval import arguments
+from brgpu.retrieval.arguments import Media
 from brgpu.retrieval.learn.senses import Sense
 
-Tab = Literal["best", "objects", "suggested", "marked", "boxed", "found", "duplicates"]
+Tab = Literal["best", "objects", "suggested", "narrow", "marked", "boxed", "found", "duplicates"]
 
 _MOST_SUGGESTED = 60
+_FEW = 1000  # hits, which a search gives sooner than `matches` gives all
 _MOST_FOLDERS = 5000
 _SAMPLES = 4  # hits that show a meaning
 
@@ -35,9 +37,10 @@ class Filters:
     since: str | None = None
     until: str | None = None
 
-    def options(self) -> SearchOptions:
+    def options(self) -> arguments.Filters:
         """Return them as `Index.search` takes them."""
-        return SearchOptions(folder=self.folder, media=self.media, colour=self.colour)
+        taken = (self.since, self.until) if self.since or self.until else None
+        return {"folder": self.folder, "media": self.media, "colour": self.colour, "taken": taken}
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Listing(NamedTuple):
 
     hits: list[brgpu.Hit]
     milliseconds: dict[str, float]
-    groups: list[int] | None = None
+    groups: Sequence[int] = ()
 
 
 class Views:
@@ -101,6 +104,11 @@ class Views:
         seconds = {"learn": learned_at - began, "search": time.perf_counter() - learned_at}
         return Listing(ranking[start:stop], {name: 1000 * s for name, s in seconds.items()})
 
+    def count_accepted(self, work: ClassWork, filters: Filters) -> int:
+        """Return how many of the pictures that pass the filters are marked right."""
+        keys = [key for key in work.marked if work.labels[key].mark == "right"]
+        return len(keys if filters == Filters() else [*self._passing(keys, filters)])
+
     def everything(self, filters: Filters) -> Iterator[brgpu.Hit]:
         """Yield every item that passes the filters."""
         ids = self._ids(filters)
@@ -121,26 +129,62 @@ class Views:
     def _ranking(
         self, learned: brgpu.Concept, work: ClassWork, view: View, count: int
     ) -> list[brgpu.Hit]:
-        options = view.filters.options() | SearchOptions(fold=view.fold)
-        if view.tab == "suggested":
-            return self._index.suggest(learned, min(count, _MOST_SUGGESTED), **options)
         if view.tab == "best":
-            return _above(self._index.search(learned, count, **options), view.min_probability)
-        # The answered objects are mostly among the best, and each may hide a neighbour too.
-        depth = count + 2 * sum(len(label.boxes) for label in work.labels.values())
-        options |= SearchOptions(objects=True)
+            return self._best(learned, view, count)
+        if view.tab == "objects":
+            proposed = self._proposed(work, view, count)
+            return proposed + self._objects(learned, work, view, count - len(proposed))
+        purpose: Literal["ranking", "count"] = "count" if view.tab == "narrow" else "ranking"
+        count = min(count, _MOST_SUGGESTED)
+        return self._index.suggest(learned, count, purpose=purpose, **view.filters.options())
+
+    def _best(self, learned: brgpu.Concept, view: View, count: int) -> list[brgpu.Hit]:
+        """Return `count` or more of the best pictures or objects, or all down to the cut-off."""
+        objects = view.tab == "objects"
+        filters = view.filters.options()
+        search = partial(self._index.search, learned, fold=view.fold, objects=objects, **filters)
+        if not view.min_probability:
+            return search(count)
+        if count <= _FEW:
+            hits = search(count)
+            if (hits.probabilities >= view.min_probability).all():
+                return hits
+        return self._index.matches(
+            learned, view.min_probability, fold=view.fold, objects=objects, **filters
+        )
+
+    def _objects(
+        self, learned: brgpu.Concept, work: ClassWork, view: View, count: int
+    ) -> list[brgpu.Hit]:
+        """Return the index's best objects that neither a person nor the detector has dealt with."""
+        if count <= 0:
+            return []
+        depth = count + sum(len(label.boxes) for label in work.labels.values())
         while True:
-            objects = _above(self._index.search(learned, depth, **options), view.min_probability)
-            open_ones = [hit for hit in objects if hit.box and not work.answers(hit.key, hit.box)]
+            objects = self._best(learned, view, depth)
+            open_ones = [hit for hit in objects if hit.box and not work.covers(hit.key, hit.box)]
             if len(open_ones) >= count or len(objects) < depth:
                 return open_ones
             depth *= 2
 
+    def _proposed(self, work: ClassWork, view: View, count: int) -> list[brgpu.Hit]:
+        """Return a hit for each of the detector's best unanswered boxes, without a `region`."""
+        if not work.proposed:
+            return []
+        keys = sorted(work.proposed, key=lambda key: (-work.proposal(key).scores[0], key))
+        objects = [
+            replace(hit, box=box, score=score, span=None)
+            for hit in islice(self._passing(keys, view.filters), count)
+            for box, score in zip(*work.proposal(hit.key), strict=True)
+            if not view.min_probability or score >= view.min_probability
+        ]
+        return sorted(objects, key=lambda hit: -hit.score)[:count]
+
     def _ids(self, filters: Filters) -> set[int] | None:
         """Return the ids that pass the filters, or None if there is no filter."""
         snapshot = self._index.snapshot()
-        rows = snapshot.filters.rows(filters.folder, filters.media, filters.colour, None)
-        return None if rows is None else set(snapshot.store.ids.of(rows).tolist())
+        rows = snapshot.passing(**filters.options())
+        return None if rows is None else set(snapshot.store.ids.of(rows.cpu()).tolist())
 
     def _passing(self, keys: Iterable[str], filters: Filters) -> Iterator[brgpu.Hit]:
         """Yield a hit for each key, if a copy of its picture passes the filters."""
@@ -153,7 +197,7 @@ class Views:
             yield from first.values()
 
     def _find_duplicates(self, filters: Filters, commit: int) -> list[brgpu.Hits]:
-        return []
+        return self._index.duplicates(**filters.options())
 
     def _find_senses(self, query: Query, filters: Filters) -> list[Sense]:
         start = self._session.learner.start(query)
@@ -179,14 +223,6 @@ def _keys(work: Work, concept: int, tab: Tab) -> list[str]:
     if tab == "found":
         return work.to_check(concept)
     return work.of[concept].marked if tab == "marked" else work.of[concept].boxed
-
-
-def probability(hit: brgpu.Hit) -> float | None:
-    return getattr(hit, "probability", None)
-
-
-def _above(hits: Iterable[brgpu.Hit], min_probability: float) -> list[brgpu.Hit]:
-    return [*takewhile(lambda hit: (probability(hit) or 0.0) >= min_probability, hits)]
 
 
 def _is_unicode(text: str) -> bool:

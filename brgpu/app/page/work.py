@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal
 
 import brgpu
-from brgpu.app.page.labels import Box, Label, Proposal
+from brgpu.app.page.labels import SAME_THING, Box, Label, Proposal, iou
 from brgpu.app.page.notes import Class, Project, read_labels, read_project, read_proposals
 
 #: How far a picture is for a class. "proposed" is anything between the other two.
@@ -85,13 +85,15 @@ class ClassWork:
         """Return a picture's label, which may say nothing."""
         return self.labels.get(key) or self.taught.get(key, _NO_LABEL)
 
-    def answers(self, key: str, box: Box) -> bool:
-        """Whether there is no need to ask a person about a box in a picture."""
-        return key in self.labels and self.labels[key].answers(box)
+    def covers(self, key: str, box: Box) -> bool:
+        """Whether a person has answered a box, or the detector proposes one on the same thing."""
+        is_proposed = any(iou(box, other) >= SAME_THING for other in self.proposal(key).boxes)
+        return is_proposed or self.label(key).answers(box)
 
     def proposal(self, key: str) -> Proposal:
         """Return the detector's boxes in a picture that still await an answer."""
-        return self.proposals.get(key, _NO_PROPOSAL).unanswered(self.label(key))
+        proposal = self.proposals.get(key, _NO_PROPOSAL)
+        return proposal.unanswered(self.labels[key]) if key in self.labels else proposal
 
     def state(self, key: str) -> State:
         """Return how far a picture is."""

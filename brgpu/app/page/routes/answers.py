@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Annotated, Any
 
 from fastapi.responses import JSONResponse
@@ -14,7 +15,7 @@ from brgpu.app.page.jobs import JobStatus
 from brgpu.app.page.labels import Box, Label, Mark
 from brgpu.app.page.notes import Example
 from brgpu.app.page.routes.inputs import Server
-from brgpu.app.page.views import Listing, probability
+from brgpu.app.page.views import Listing
 from brgpu.app.page.work import ClassWork, State, Work
 from brgpu.errors import BrgpuError
 from brgpu.images.raster import Size
@@ -202,9 +203,9 @@ class Candidate(BaseModel):
 class CountInfo(BaseModel):
     """About how many pictures show the class, a 90% interval, and how many are marked right."""
 
-    estimate: float
-    low: float
-    high: float
+    estimate: int
+    low: int
+    high: int
     accepted: int
 
 
@@ -312,7 +313,7 @@ def _hit_info(
         end=end,
         size=size,
         score=hit.score,
-        probability=probability(hit),
+        probability=hit.probability,
         box=hit.box,
         region=hit.region,
         group=group,
@@ -331,7 +332,7 @@ def hits_page(server: Server, work: Work, concept: int, listing: Listing) -> Hit
         if sizes[place] is None and hit.origin and labellings(work, hit.key):  # boxes need it
             with suppress(BrgpuError, OSError):
                 sizes[place] = server.session.size(hit)
-    rows = zip(hits, sizes, listing.groups or [None] * len(hits), strict=True)
+    rows = zip_longest(hits, sizes, listing.groups)
     return HitsPage(
         hits=[_hit_info(hit, size, group, work, concept) for hit, size, group in rows],
         ms=listing.milliseconds,

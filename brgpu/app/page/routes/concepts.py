@@ -72,7 +72,8 @@ def describe_concept(server: Running, id: Id) -> ConceptInfo:
 
 @router.patch("/{id}")
 def change_concept(server: Running, id: Id, change: ConceptChange) -> ConceptInfo:
-    _check_words(change.without)
+    for part in (change.without or "").split(","):
+        _check_words(part.strip())
     if change.without and not server.session.index.reads_text:
         raise BrgpuError("This collection cannot read words; say no to some hits instead.")
     with server.session.notes.transaction(write=True) as db:

@@ -9,13 +9,14 @@ from brgpu.app.page.routes.answers import (
     Boxes,
     Candidate,
     ConceptInfo,
+    CountInfo,
     HitsPage,
     boxes_of,
     current_concept,
     hits_page,
 )
 from brgpu.app.page.routes.inputs import FiniteBox, Id, Paged, Rows, Running, Server, Viewed
-from brgpu.app.page.views import Listing, View, probability
+from brgpu.app.page.views import Listing, View
 from brgpu.errors import BrgpuError
 
 router = APIRouter(prefix="/concepts/{id}")
@@ -25,6 +26,16 @@ router = APIRouter(prefix="/concepts/{id}")
 def list_hits(server: Running, id: Id, view: Viewed, rows: Paged) -> HitsPage:
     work = server.session.work_of(id)
     return hits_page(server, work, id, server.views.listing(work, id, view, *rows))
+
+
+@router.get("/count")
+def count(server: Running, id: Id, view: Viewed) -> CountInfo:
+    """About how many of the pictures that pass the filters show the class."""
+    work = server.session.work_of(id)
+    found = server.session.index.count(
+        server.views.concept(work, id, view), **view.filters.options()
+    )
+    return CountInfo(**vars(found), accepted=server.views.count_accepted(work.of[id], view.filters))
 
 
 def _after_change(server: Server, concept: int, view: View, rows: Rows) -> HitsPage:
@@ -84,7 +95,7 @@ def list_candidates(server: Running, id: Id, key: str, view: Viewed) -> list[Can
     regions = index.objects(hit := server.session.item(key))
     learned = server.views.concept(server.session.work_of(id), id, view)
     best = index.search(learned, len(regions), objects=True, within=hit)
-    probabilities = {found.region: probability(found) for found in best}
+    probabilities = {found.region: found.probability for found in best}
     return [
         Candidate(box=one.box, probability=probabilities.get(one.region))
         for one in regions

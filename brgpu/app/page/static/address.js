@@ -3,7 +3,7 @@
 
 import { state, update } from "./state.js";
 
-export const TABS = ["objects", "best", "suggested", "marked", "boxed", "found", "duplicates"];
+export const TABS = ["objects", "best", "suggested", "narrow", "marked", "boxed", "found", "duplicates"];
 export const PICTURE_FILTERS = ["folder", "media", "colour", "since", "until"];
 export const RANKING_FILTERS = ["min_probability", "fold"];
 const FIELDS = ["project", "tab", "meaning", ...PICTURE_FILTERS, ...RANKING_FILTERS, "open", "example"];

@@ -32,8 +32,9 @@ function renderChoices() {
 function render() {
   const { view } = state;
   for (const button of $("tabs").children) {
-    button.ariaPressed = button.dataset.tab === view.tab;
-    button.hidden = button.dataset.tab === "objects" && !state.index.has_objects;
+    const { tab } = button.dataset;
+    button.ariaPressed = tab === view.tab;
+    button.hidden = tab === "narrow" ? view.tab !== tab : tab === "objects" && !state.index.has_objects;
   }
   for (const name of FILTERS) {
     if (name === "fold") fields.fold.checked = Boolean(view.fold);
@@ -60,6 +61,7 @@ $("filters").onchange = ({ target }) => {
   const value = target.type === "checkbox" ? (target.checked ? "true" : "") : target.value;
   if (!isHalfTyped) go({ [target.name]: value });
 };
+$("narrow").onclick = () => go({ tab: "narrow" });
 onSubmit($("filters"), rankAfresh);
 $("show-filters").onclick = () => update({ showsFilters: !state.showsFilters });
 $("clear-filters").onclick = () => go(Object.fromEntries(FILTERS.map((name) => [name, ""])));

@@ -12,6 +12,7 @@ const EMPTY = {
   objects: "No object is left to ask about, with these filters.",
   best: "Nothing passes these filters.",
   suggested: "Nothing is left to ask about.",
+  narrow: "Nothing is left to ask about.",
   marked: "No marked picture passes these filters. Press ✓ or ✕ under a hit.",
   boxed: "No boxed picture passes these filters. Accept an object, or open a picture and draw.",
   found: "Nothing to check. Pictures with boxes wait here until you finish them.",
@@ -63,13 +64,20 @@ function tilesOnScreen() {
 
 // Among many tiles, an answer goes only to those whose pictures show, and undoes no earlier work.
 function answerOpenOnes(some, answer) {
-  const shown = some.filter((tile) => tile.querySelector("img").naturalWidth > 0);
+  const shown = some.filter((tile) => tile.querySelector("img").naturalWidth > 0 && !state.skipped.has(tile.id));
   const questions = shown.map((tile) => questionOf(tile.hit));
   const open = questions.filter((question) => !question.answer && !(answer === "no" && question.hasWork));
   return open.flatMap((question) => question.wishes(answer));
 }
 
+function toggleSkip(tile) {
+  const skipped = new Set(state.skipped);
+  if (!skipped.delete(tile.id)) skipped.add(tile.id);
+  update({ skipped });
+}
+
 function answerTile(tile, answer, { andEarlier = false } = {}) {
+  if (answer === "skip") return toggleSkip(tile);
   const question = questionOf(tile.hit);
   if (answer === null && question.answer === "yes" && question.hasWork && state.view.tab !== "found") {
     return update({ said: "It has boxes. Open it to remove them." });
@@ -115,7 +123,7 @@ grid.onclick = (event) => {
   if (!tile || event.detail > 1) return;
   tile.focus({ preventScroll: true });
   if (button) {
-    const isTakenBack = button.ariaPressed === "true" && !event.shiftKey;
+    const isTakenBack = button.ariaPressed === "true" && !event.shiftKey && button.value !== "skip";
     answerTile(tile, isTakenBack ? null : button.value, { andEarlier: event.shiftKey });
   } else if (event.target.closest(".frame")) {
     openPicture({ open: tile.hit.key });
@@ -140,6 +148,7 @@ grid.onkeydown = (event) => {
     arrowdown: () => moveBy(columns()),
     y: () => answerAndMove("yes"),
     n: () => answerAndMove("no"),
+    s: () => answerAndMove("skip"),
     enter: open,
     " ": open,
   }[key];
@@ -161,7 +170,7 @@ onSingleClick($("rest-yes"), () => answerRest("yes"));
 onSingleClick($("rest-no"), () => answerRest("no"));
 $("rank-again").onclick = rankAfresh;
 
-watch(() => [state.hits, state.saved, state.unsaved, state.saveFailure, state.project], render);
+watch(() => [state.hits, state.saved, state.unsaved, state.saveFailure, state.skipped, state.project], render);
 watch(() => [state.isTurningPage], () => ($("rest-yes").disabled = $("rest-no").disabled = state.isTurningPage));
 watch(() => [state.ranking, state.view.tab], renderEnd);
 watch(

@@ -35,6 +35,7 @@ function renderTally() {
   const round = (number) => Math.round(Math.max(number, count.accepted)).toLocaleString("en");
   const accepted = count?.accepted ? `, of which ${count.accepted.toLocaleString("en")} ${count.accepted === 1 ? "is" : "are"} accepted` : "";
   setText($("estimate"), count ? `About ${round(count.estimate)} (${round(count.low)} to ${round(count.high)})${accepted}` : "");
+  $("narrow").hidden = !count;
   $("estimate").title = "How many pictures show it, with a 90% interval";
 }
 

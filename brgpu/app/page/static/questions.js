@@ -9,7 +9,7 @@ import { openClass, state } from "./state.js";
 
 // The seconds of video that an answer to a hit covers. Outside a search, a span is a whole shot.
 export function shownSpan(hit) {
-  const isSearch = ["objects", "best", "suggested"].includes(state.view.tab);
+  const isSearch = ["objects", "best", "suggested", "narrow"].includes(state.view.tab);
   return isSearch && hit && hit.start !== null ? [hit.start, hit.end] : null;
 }
 

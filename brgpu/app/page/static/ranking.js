@@ -9,7 +9,7 @@ import { api } from "./server.js";
 import { openClass, state, update, watch } from "./state.js";
 
 const PAGE = 60;
-const COUNT_AFTER_MS = 400;
+const COUNT_AFTER_MS = 700; // without an answer, so that counting never holds up a ranking
 
 let turn = 0; // an answer to an earlier question is dropped
 let loading = Promise.resolve();
@@ -18,7 +18,7 @@ let rankedAt = -1; // the revision of the last ranking
 let keepAtMost = Infinity;
 let countTimer;
 
-export const tileId = (hit) => `tile-${hit.id}-${hit.region ?? ""}`;
+export const tileId = (hit) => (hit.isObject ? `tile-${hit.id}-${hit.box.map(Math.round).join("-")}` : `tile-${hit.id}`);
 const setRanking = (changes, more = {}) => update({ ranking: { ...state.ranking, ...changes }, ...more });
 
 // How many tiles stay: those on the screen and above it, and the open picture's and the next.
@@ -46,7 +46,8 @@ async function load(keptCount, atLeast = 0) {
     const page = await api("GET", `concepts/${state.view.concept}/hits?${viewQuery({ limit })}`);
     if (mine !== turn) return;
     rankedAt = page.revision;
-    const fresh = new Map(page.hits.map((hit) => [tileId(hit), hit]));
+    const hits = page.hits.map((hit) => ({ ...hit, isObject: state.view.tab === "objects" }));
+    const fresh = new Map(hits.map((hit) => [tileId(hit), hit]));
     const staying = state.hits.slice(0, keptCount()).map((hit) => {
       const { probability } = fresh.get(tileId(hit)) ?? hit;
       fresh.delete(tileId(hit));
@@ -72,7 +73,7 @@ function start(keptCount, atLeast) {
 export function rankAfresh() {
   turn++;
   rankedAt = -1;
-  setRanking({ isLoading: Boolean(openClass()), isEnded: true, error: null, timing: "" }, { hits: [] });
+  setRanking({ isLoading: Boolean(openClass()), isEnded: true, error: null, timing: "" }, { hits: [], skipped: new Set() });
   scrollTo(0, 0);
   if (openClass()) return start(() => 0);
 }
@@ -123,8 +124,9 @@ function query() {
 
 watch(() => [query()], rankAfresh);
 watch(() => [query()], () => update({ count: null }));
-// A person's every change alters the step to undo. A job's boxes matter only under To check.
-watch(() => [state.project?.undo?.id, state.view.tab === "found" && state.project?.revision], follow);
+// A person's every change alters the step to undo. A job's boxes are listed as they come
+// under To check, and elsewhere when it ends.
+watch(() => [state.project?.undo?.id, state.project?.job?.state, state.view.tab === "found" && state.project?.revision], follow);
 watch(() => [state.project?.commit], followIndex);
 watch(() => [state.isOffline], () => !state.isOffline && state.ranking.error && followIndex());
 watch(() => [state.ranking.isLoading], countSoon);

@@ -15,6 +15,7 @@ export const state = {
   waitingFor: 0, // requests that the person asked for
   hits: [], // those in the grid
   ranking: { isLoading: false, isEnded: true, error: null, timing: "" },
+  skipped: new Set(), // the ids of the tiles that an answer to many leaves open
   isTurningPage: false, // after an answer to a whole screenful
   count: null, // how many pictures show the class
   showsMeanings: false,

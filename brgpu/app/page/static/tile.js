@@ -1,4 +1,4 @@
-// One hit in the grid: a picture, or a close-up of an object, with its boxes and two buttons.
+// One hit in the grid: a picture, or a close-up of an object, with its boxes and its buttons.
 
 import { clock, make, makeShape, nameOf, percent } from "./dom.js";
 import { boxesIn, isUnsaved, labelOf } from "./labels.js";
@@ -11,8 +11,8 @@ const CLOSE_UP = 1.5; // its side, over the box's longer one
 const LEAST_CLOSE_UP = 48; // pixels
 
 // The part of its picture that a tile shows.
-function windowOf({ box, region, size }) {
-  if (region === null) return size && [0, 0, ...size];
+function windowOf({ box, isObject, size }) {
+  if (!isObject) return size && [0, 0, ...size];
   const side = Math.max(LEAST_CLOSE_UP, CLOSE_UP * Math.max(box[2] - box[0], box[3] - box[1]));
   const along = (axis) => {
     const length = Math.min(side, size[axis]);
@@ -25,15 +25,16 @@ function windowOf({ box, region, size }) {
 }
 
 export function makeTile(hit) {
-  const query = hit.region === null ? {} : { crop: windowOf(hit).join() };
+  const query = hit.isObject ? { crop: windowOf(hit).join() } : {};
   const image = make("img", { alt: "", loading: "lazy", draggable: false });
   const frame = make("div", { className: "frame" }, image);
   image.onerror = () => frame.classList.add("gone");
   image.src = mediaUrl(`${itemPath(hit.key)}/thumbnail`, query);
   if (hit.time !== null) frame.append(make("span", { className: "when" }, `▶ ${clock(hit.time)}`));
   const button = (answer, sign) => make("button", { className: answer, value: answer, tabIndex: -1, ariaLabel: answer }, sign);
+  const skip = Object.assign(button("skip", "?"), { title: "Skip: leave it out of the rest (S)" });
   const name = make("span", { className: "name" }, make("bdi", { dir: "ltr" }, nameOf(hit)));
-  const label = make("div", { className: "label" }, make("b"), name, button("yes", "✓"), button("no", "✕"));
+  const label = make("div", { className: "label" }, make("b"), name, skip, button("yes", "✓"), button("no", "✕"));
   return make("li", { id: tileId(hit), tabIndex: -1, title: nameOf(hit) }, frame, label);
 }
 
@@ -56,10 +57,12 @@ function looksOf(hit) {
   const shown = tab === "objects" ? all.filter((one) => one.concept === concept && one.kind !== "proposed") : all;
   const boxes = shown.map((one) => ({ ...one, colour: colourOf(one.concept) }));
   const needsOwnBox = tab === "objects" ? answer !== "yes" : answer !== "no" && !all.some((one) => one.concept === concept);
-  if (hit.box && needsOwnBox) boxes.push({ box: hit.box, kind: "offered" });
-  const figure = hit.group !== null ? `Set ${hit.group}` : hit.probability === null ? "" : percent(hit.probability);
+  const isDetectors = hit.isObject && hit.region === null;
+  if (hit.box && needsOwnBox) boxes.push({ box: hit.box, kind: isDetectors ? "proposed" : "offered" });
+  const figure = hit.group !== null ? `Set ${hit.group}` : isDetectors ? "New" : hit.probability === null ? "" : percent(hit.probability);
   const isEdited = labelOf(concept, hit.key).edited || all.some((one) => one.kind === "edited");
-  return { answer, boxes, figure, isEdited, isUnsaved: isUnsaved(hit.key) };
+  const isSkipped = !answer && state.skipped.has(tileId(hit));
+  return { answer: isSkipped ? "skip" : answer, boxes, figure, isEdited, isUnsaved: isUnsaved(hit.key) };
 }
 
 export function paintTile(tile, hit) {
