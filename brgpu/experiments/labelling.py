@@ -358,8 +358,8 @@ def opened_page(index: Path, *options: str) -> Iterator["Page"]:
     from playwright.sync_api import sync_playwright
 
     with tempfile.TemporaryDirectory() as notes:
-        command = [sys.executable, "-m", "brgpu", "serve", str(index), "--port", "0", *options]
-        with subprocess.Popen([*command, "--notes", notes], stdout=subprocess.PIPE) as server:
+        command = [sys.executable, "-m", "brgpu", "serve", str(index), "--port", "0"]
+        with subprocess.Popen([*command, "--notes", notes, *options], stdout=subprocess.PIPE) as server:
             try:
                 assert server.stdout
                 address = server.stdout.readline().split()[-1].decode()
