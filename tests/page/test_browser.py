@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-import shutil
+import re
 import threading
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -532,15 +532,38 @@ def test_by_keyboard_alone(page, site, cups):
     assert started.value.suggested_filename == "a-cup.csv"
 
 
-def test_objects_are_answered_by_the_screenful_and_taken_by_a_click(
-    data, page, host, scenes, tmp_path
-):
-    for image in scenes.images[:8]:
-        shutil.copy(image, tmp_path)
-    site = host(brgpu.Index.build(sorted(tmp_path.glob("*.jpg")), tmp_path / "index", device="cpu"))
+def test_progress_dates_and_duplicates(page, site, cups, tmp_path):
+    (exif := Image.Exif()).get_ifd(0x8769)[0x9003] = "2019:07:04 12:00:00"
+    Image.open(cups[0]).resize((300, 225)).save(tmp_path / "photos/july.jpg", exif=exif)
+    site.index.add(tmp_path / "photos")
+    begin_with(page, site, cups[0])
+    tile(page, cups[1]).get_by_label("yes").click()
+    expect(page.locator("#estimate")).to_contain_text("of which 1 is accepted")
+    count = site.index.count(site.index.refine(site.index.learn(None, cups[0]), cups[1]))
+    expect(page.locator("#estimate")).to_contain_text(f"About {count.estimate} ({count.low} to")
+    expect(page.locator(".tile b").first).to_have_text(re.compile(r"^\d+%$"))
+    page.click("#show-filters")
+    page.select_option("[name=min_probability]", "0.5")
+    likely = [hit for hit in listed(site.api, "best") if hit["probability"] >= 0.5]
+    assert len(likely) < 30
+    expect(page.locator(".tile")).to_have_count(len(likely))
+    page.check("[name=fold]")
+    expect(page.locator(".tile")).to_have_count(len(likely) - 1)
+    page.click("[data-tab=duplicates]")
+    for image in (cups[0], "july.jpg"):
+        expect(tile(page, image).locator("b")).to_contain_text("Set")
+    page.click("#narrow")
+    page.fill("[name=since]", "2019-07-04")
+    expect(page.locator(".tile .name")).to_contain_text(["july.jpg"])
+    expect(page.locator(".tile")).to_have_count(1)
+
+
+def test_objects_words_and_examples(data, page, host, scenes, tmp_path):
+    entries = scenes.entries[:8]
+    site = host(brgpu.Index.build([e.image for e in entries], tmp_path / "index", device="cpu"))
     truth = {
         Path(entry.image).name: entry.boxes[entry.names.index("cat")].tolist()
-        for entry in scenes.entries[:8]
+        for entry in entries
         if "cat" in entry.names
     }
     page.goto(site.address)
@@ -548,26 +571,58 @@ def test_objects_are_answered_by_the_screenful_and_taken_by_a_click(
     page.keyboard.press("Enter")
     settle(page)
     expect(page.locator(".tile rect.offered").first).to_be_attached()
-    first, second = listed(site.api, "objects")[:2]
+    first, second, skipped = listed(site.api, "objects")[:3]
     page.locator(".tile").nth(1).get_by_label("yes").click(modifiers=["Shift"])
     expect(page.locator("#said")).to_have_text("cat: accepted 2 boxes")
+    page.locator(".tile").nth(2).get_by_label("skip").click()
     whole = wholly_on_screen(page)
     page.keyboard.press("x")
-    expect(page.locator("#said")).to_have_text(f"cat: rejected {whole - 2} boxes")
+    expect(page.locator("#said")).to_have_text(f"cat: rejected {whole - 3} boxes")
     for hit in (first, second):
         assert iou(hit["box"], truth[Path(hit["path"]).name]) > 0.5
         assert saved(page, site, hit["path"]) == ("proposed", [[*map(round, hit["box"])]])
-    asked = {(hit["key"], hit["region"]) for hit in listed(site.api, "objects")}
-    assert not asked & {(hit["key"], hit["region"]) for hit in (first, second)}
+    asked = [hit["box"] for hit in listed(site.api, "objects")]
+    assert [hit["box"] in asked for hit in (first, second, skipped)] == [False, False, True]
 
+    # A click takes a box in the large view, and a detector's boxes lead the grid.
     name = min(truth.keys() - {Path(hit["path"]).name for hit in (first, second)})
     x0, y0, x1, y1 = truth[name]
+    propose(site, entries[4].image, BOX)
     visit(page, site, f"1?open={key_of(site, name)}")
     expect(page.locator("#yes")).to_be_enabled()
     page.mouse.click(*point(page, (x0 + x1) / 2, (y0 + y1) / 2))
     page.keyboard.press("y")
     state, (box,) = saved(page, site, name)
     assert (state, iou(box, truth[name]) > 0.5) == ("finished", True)
+    visit(page, site, "1")
+    page.click("#rank-again")
+    page.locator(".tile:has(rect.proposed)").get_by_label("yes").click()
+    assert saved(page, site, entries[4].image) == ("proposed", [BOX])
+
+    # One example counts beside words, and "without" pushes down what it names.
+    def place_of(entry):
+        settle(page)
+        return names(page).index(Path(entry.image).name)
+
+    def chance_of(entry):
+        settle(page)
+        return int(tile(page, entry.image).locator("b").inner_text().strip("<%"))
+
+    page.locator("#words").fill("a cat")
+    page.keyboard.press("Enter")
+    expect(page.locator("#name")).to_have_value("a cat")
+    page.click("[data-tab=best]")
+    both = next(entry for entry in entries if sorted(entry.names) == ["astronaut", "cat"])
+    before = chance_of(both)
+    page.fill("#without", "astronaut")
+    page.keyboard.press("Enter")
+    expect(page.locator("#said")).to_have_text("a cat: left out astronaut")
+    assert chance_of(both) < before / 2
+    cup = next(entry for entry in entries if entry.names == ["cup"])
+    before = place_of(cup)
+    drop(page, "#query", cup.image)
+    expect(page.locator("#examples li")).to_have_count(1)
+    assert place_of(cup) < min(before, 3)
 
 
 # Parts that meet only here

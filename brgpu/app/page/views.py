@@ -159,7 +159,8 @@ class Views:
         """Return the index's best objects that neither a person nor the detector has dealt with."""
         if count <= 0:
             return []
-        depth = count + sum(len(label.boxes) for label in work.labels.values())
+        # The accepted objects are mostly among the best, and each may hide a neighbour too.
+        depth = count + 2 * sum(len(label.boxes) for label in work.labels.values())
         while True:
             objects = self._best(learned, view, depth)
             open_ones = [hit for hit in objects if hit.box and not work.covers(hit.key, hit.box)]
