@@ -359,7 +359,9 @@ def opened_page(index: Path, *options: str) -> Iterator["Page"]:
 
     with tempfile.TemporaryDirectory() as notes:
         command = [sys.executable, "-m", "brgpu", "serve", str(index), "--port", "0"]
-        with subprocess.Popen([*command, "--notes", notes, *options], stdout=subprocess.PIPE) as server:
+        with subprocess.Popen(
+            [*command, "--notes", notes, *options], stdout=subprocess.PIPE
+        ) as server:
             try:
                 assert server.stdout
                 address = server.stdout.readline().split()[-1].decode()

@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import islice
@@ -78,6 +79,9 @@ class Views:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._index = session.index
+        # Each thread that calls torch gets OpenMP threads of its own. Once those outnumber the
+        # cores, they all sleep between steps, and a round of feedback takes a fifth longer.
+        self._thread = ThreadPoolExecutor(1, "ranking")
         self._duplicates = lru_cache(2)(self._find_duplicates)
         self._senses = lru_cache(8)(self._find_senses)
         self._folders = lru_cache(1)(self._find_folders)
@@ -97,12 +101,35 @@ class Views:
         if view.tab in ("marked", "boxed", "found"):
             hits = self._passing(_keys(work, concept, view.tab), view.filters)
             return Listing([*islice(hits, start, stop)], {})
-        began = time.perf_counter()
-        learned = self.concept(work, concept, view)
-        learned_at = time.perf_counter()
-        ranking = self._ranking(learned, work.of[concept], view, stop)
-        seconds = {"learn": learned_at - began, "search": time.perf_counter() - learned_at}
-        return Listing(ranking[start:stop], {name: 1000 * s for name, s in seconds.items()})
+        ranking = self._thread.submit(self._rank, work, concept, view, stop).result()
+        return Listing(ranking.hits[start:stop], ranking.milliseconds)
+
+    def learn_soon(self, concept: int) -> None:
+        """Begin to learn from a class's latest labels, whose ranking is about to be asked for.
+
+        Any error comes again with that request.
+        """
+        self._thread.submit(lambda: self.concept(self._session.work_of(concept), concept, View()))
+
+    def count(self, work: Work, concept: int, view: View) -> brgpu.Count:
+        """Estimate how many of the pictures that pass a view's filters show a class."""
+
+        def estimate() -> brgpu.Count:
+            return self._index.count(self.concept(work, concept, view), **view.filters.options())
+
+        return self._thread.submit(estimate).result()
+
+    def objects_in(self, hit: brgpu.Hit, work: Work, concept: int, view: View) -> list[brgpu.Hit]:
+        """Return a picture's regions. The class's best in each place has a `probability`."""
+
+        def find() -> list[brgpu.Hit]:
+            regions = self._index.objects(hit)
+            learned = self.concept(work, concept, view)
+            best = self._index.search(learned, len(regions), objects=True, within=hit)
+            chances = {found.region: found.probability for found in best}
+            return [replace(one, probability=chances.get(one.region)) for one in regions]
+
+        return self._thread.submit(find).result()
 
     def count_accepted(self, work: ClassWork, filters: Filters) -> int:
         """Return how many of the pictures that pass the filters are marked right."""
@@ -125,6 +152,14 @@ class Views:
     def folders(self) -> dict[str, int]:
         """Return the folders that tell files apart, in order, each with its number of files."""
         return self._folders(self._session.commit)
+
+    def _rank(self, work: Work, concept: int, view: View, count: int) -> Listing:
+        began = time.perf_counter()
+        learned = self.concept(work, concept, view)
+        learned_at = time.perf_counter()
+        hits = self._ranking(learned, work.of[concept], view, count)
+        seconds = {"learn": learned_at - began, "search": time.perf_counter() - learned_at}
+        return Listing(hits, {name: 1000 * value for name, value in seconds.items()})
 
     def _ranking(
         self, learned: brgpu.Concept, work: ClassWork, view: View, count: int

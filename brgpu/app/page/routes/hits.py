@@ -32,9 +32,7 @@ def list_hits(server: Running, id: Id, view: Viewed, rows: Paged) -> HitsPage:
 def count(server: Running, id: Id, view: Viewed) -> CountInfo:
     """About how many of the pictures that pass the filters show the class."""
     work = server.session.work_of(id)
-    found = server.session.index.count(
-        server.views.concept(work, id, view), **view.filters.options()
-    )
+    found = server.views.count(work, id, view)
     return CountInfo(**vars(found), accepted=server.views.count_accepted(work.of[id], view.filters))
 
 
@@ -91,13 +89,6 @@ def draw(
 @router.get("/candidates/{key}")
 def list_candidates(server: Running, id: Id, key: str, view: Viewed) -> list[Candidate]:
     """Every box that the index has in a picture."""
-    index = server.session.index
-    regions = index.objects(hit := server.session.item(key))
-    learned = server.views.concept(server.session.work_of(id), id, view)
-    best = index.search(learned, len(regions), objects=True, within=hit)
-    probabilities = {found.region: found.probability for found in best}
-    return [
-        Candidate(box=one.box, probability=probabilities.get(one.region))
-        for one in regions
-        if one.box
-    ]
+    session = server.session
+    regions = server.views.objects_in(session.item(key), session.work_of(id), id, view)
+    return [Candidate(box=one.box, probability=one.probability) for one in regions if one.box]

@@ -90,6 +90,8 @@ def edit_labels(
     """Saves edits as one step. One that would overrule work that its editor missed is refused."""
     given = [Edit(e.concept, e.key, e.before.as_label(), e.after.as_label()) for e in edits]
     refused = server.session.edit(id, given)
+    if len(concepts := {edit.concept for edit in edits}) == 1:
+        server.views.learn_soon(*concepts)
     answer = news(server, id, (edit.key for edit in edits))
     answer.refused = refused
     return answer

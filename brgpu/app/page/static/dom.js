@@ -50,8 +50,9 @@ export function shortcut(event) {
   return isTyping || event.ctrlKey || event.metaKey || event.altKey ? "" : event.key.toLowerCase();
 }
 
-export const plural = (n, thing, many = `${thing}s`) => `${n.toLocaleString("en")} ${n === 1 ? thing : many}`;
-export const listed = (names) => new Intl.ListFormat("en-GB").format(names);
+export const numeral = new Intl.NumberFormat("en").format;
+export const plural = (n, thing, many = `${thing}s`) => `${numeral(n)} ${n === 1 ? thing : many}`;
+export const listed = new Intl.ListFormat("en-GB");
 export const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
 export const percent = (chance) => (chance < 0.005 ? "<1%" : `${Math.min(99, Math.round(100 * chance))}%`);
 export const nameOf = (item) => item.path ?? `item ${item.id}`;

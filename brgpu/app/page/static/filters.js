@@ -1,7 +1,7 @@
 // The tabs and the filters, which only read and write the address.
 
 import { PICTURE_FILTERS, RANKING_FILTERS, go, isRanking } from "./address.js";
-import { $, make, onSubmit, setText } from "./dom.js";
+import { $, make, numeral, onSubmit, setText } from "./dom.js";
 import { rankAfresh } from "./ranking.js";
 import { api } from "./server.js";
 import { openClass, state, update, watch } from "./state.js";
@@ -19,7 +19,7 @@ function renderChoices() {
   const top = Math.min(...state.folders.map(depth));
   const folders = state.folders.map((one) => {
     const indent = "\u2003".repeat(depth(one) - top);
-    return option(one.path, `${indent}${one.path.split(/[\\/]/).at(-1)} (${one.files.toLocaleString("en")})`);
+    return option(one.path, `${indent}${one.path.split(/[\\/]/).at(-1)} (${numeral(one.files)})`);
   });
   if (folder && !state.folders.some(({ path }) => path === folder)) folders.push(option(folder, folder));
   fields.folder.replaceChildren(option("", "Any folder"), ...folders);
@@ -79,5 +79,5 @@ watch(() => [state.view.tab, openClass()?.id], showOpenTab);
 watch(() => [state.project?.commit, $("filters").hidden], listFolders);
 watch(
   () => [openClass()?.to_check],
-  () => setText($("waiting"), openClass()?.to_check ? openClass().to_check.toLocaleString("en") : ""),
+  () => setText($("waiting"), openClass()?.to_check ? numeral(openClass().to_check) : ""),
 );

@@ -2,7 +2,7 @@
 
 import { go, openPicture } from "./address.js";
 import { change } from "./changes.js";
-import { $, make, plural, refill, setField, setText } from "./dom.js";
+import { $, make, numeral, plural, refill, setField, setText } from "./dom.js";
 import { mediaUrl } from "./server.js";
 import { openClass, state, watch } from "./state.js";
 
@@ -32,9 +32,9 @@ function renderTally() {
   if (one.changed) parts.push(`${one.changed} edited since`);
   setText($("tally"), parts.join(" · "));
   const { count } = state;
-  const round = (number) => Math.round(Math.max(number, count.accepted)).toLocaleString("en");
-  const accepted = count?.accepted ? `, of which ${count.accepted.toLocaleString("en")} ${count.accepted === 1 ? "is" : "are"} accepted` : "";
-  setText($("estimate"), count ? `About ${round(count.estimate)} (${round(count.low)} to ${round(count.high)})${accepted}` : "");
+  const figure = (number) => numeral(Math.max(number, count.accepted));
+  const accepted = count?.accepted ? `, of which ${numeral(count.accepted)} ${count.accepted === 1 ? "is" : "are"} accepted` : "";
+  setText($("estimate"), count ? `About ${figure(count.estimate)} (${figure(count.low)} to ${figure(count.high)})${accepted}` : "");
   $("narrow").hidden = !count;
   $("estimate").title = "How many pictures show it, with a 90% interval";
 }

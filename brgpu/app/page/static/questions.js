@@ -13,7 +13,7 @@ export function shownSpan(hit) {
   return isSearch && hit && hit.start !== null ? [hit.start, hit.end] : null;
 }
 
-const names = (some) => listed(some.map((one) => `“${one.name}”`));
+const names = (some) => listed.format(some.map((one) => `“${one.name}”`));
 
 // Is this box the thing?
 function aboutBox({ key, box }, span) {

@@ -35,12 +35,13 @@ function seenCount() {
   return Math.min(Math.max(low, opened), keepAtMost);
 }
 
-async function load(keptCount, atLeast = 0) {
+// List the hits again, behind the first `keptCount()` tiles, which get at least `more` after them.
+async function load(keptCount, more = PAGE / 2) {
   const mine = ++turn;
   const began = performance.now();
   const kept = state.hits.slice(0, keptCount());
   const stillListed = state.view.tab === "objects" ? kept.filter((hit) => !questionOf(hit).answer) : kept;
-  const limit = Math.max(stillListed.length, atLeast) + PAGE;
+  const limit = Math.max(PAGE, stillListed.length + more);
   setRanking({ isLoading: true });
   try {
     const page = await api("GET", `concepts/${state.view.concept}/hits?${viewQuery({ limit })}`);
@@ -62,9 +63,9 @@ async function load(keptCount, atLeast = 0) {
   }
 }
 
-function start(keptCount, atLeast) {
+function start(keptCount, more) {
   isWanted = false;
-  const mine = load(keptCount, atLeast).then(() => (loading === mine && isWanted ? follow() : null));
+  const mine = load(keptCount, more).then(() => (loading === mine && isWanted ? follow() : null));
   loading = mine;
   return mine;
 }
@@ -86,7 +87,7 @@ function follow() {
 
 export function loadMore() {
   if (state.ranking.isLoading || state.ranking.isEnded) return loading;
-  return start(() => state.hits.length);
+  return start(() => state.hits.length, PAGE);
 }
 
 // Wait for a change and for its ranking, which then follows straight after the first `count` tiles.
@@ -103,7 +104,7 @@ export async function rankAfter(saving, count) {
 function followIndex() {
   if (!openClass() || state.ranking.isLoading) return;
   if (isRanking(state.view.tab)) start(seenCount);
-  else start(() => 0, state.hits.length);
+  else start(() => 0, state.hits.length + 1);
 }
 
 function countSoon() {

@@ -1,6 +1,6 @@
 // One hit in the grid: a picture, or a close-up of an object, with its boxes and its buttons.
 
-import { clock, make, makeShape, nameOf, percent } from "./dom.js";
+import { clock, make, makeShape, nameOf, percent, setText } from "./dom.js";
 import { boxesIn, isUnsaved, labelOf } from "./labels.js";
 import { questionOf } from "./questions.js";
 import { tileId } from "./ranking.js";
@@ -42,9 +42,10 @@ function outlines(hit, boxes) {
   const [x0, y0, x1, y1] = windowOf(hit);
   const svg = makeShape("svg", { viewBox: [x0, y0, x1 - x0, y1 - y0].join(" ") });
   for (const { box: [x, y, right, bottom], kind, colour } of boxes) {
-    const rect = makeShape("rect", { x, y, width: right - x, height: bottom - y, class: kind });
+    const place = { x, y, width: right - x, height: bottom - y };
+    const rect = makeShape("rect", { ...place, class: kind });
     if (colour) rect.style.stroke = colour;
-    svg.append(rect);
+    svg.append(makeShape("rect", { ...place, class: "edge" }), rect);
   }
   return svg;
 }
@@ -68,7 +69,7 @@ function looksOf(hit) {
 export function paintTile(tile, hit) {
   tile.hit = hit;
   const looks = looksOf(hit);
-  tile.querySelector("b").textContent = looks.figure;
+  setText(tile.querySelector("b"), looks.figure);
   const signature = JSON.stringify({ ...looks, figure: null });
   if (tile.signature === signature) return;
   tile.signature = signature;
