@@ -23,7 +23,8 @@ def settle(page):
     page.wait_for_function(
         """() => !work.hidden && busy.hidden && grid.ariaBusy === "false"
             && said.textContent !== "Saving…" && [...grid.querySelectorAll("img")].every(
-                (image) => image.complete || image.getBoundingClientRect().top > innerHeight)"""
+                (image) => image.complete || image.getBoundingClientRect().top > innerHeight)""",
+        polling=20,
     )
 
 

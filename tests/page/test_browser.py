@@ -177,14 +177,16 @@ def test_two_tabs_keep_both_boxes_and_a_stale_one_is_refused(new_tab, site, cups
     begin(site.api, cups[0], "cup")
     first, second = new_tab(), new_tab()
     for page in (first, second):
-        visit(page, site, f"1?open={key_of(site, cups[0])}")
+        visit(page, site, f"1?tab=marked&open={key_of(site, cups[0])}")
         expect(page.locator("#yes")).to_be_enabled()
-        page.route("**/look", lambda route: None)  # it hears nothing of the other
-        page.route("**/hits?*", lambda route: None)
+        # A tab in the background asks for no news of the other.
+        page.evaluate("void Object.defineProperty(document, 'hidden', { value: true })")
     drag(first, BOX)
-    assert saved(first, site, cups[0]) == ("proposed", [BOX])
+    settle(first)
+    expect(second.locator(".box.accepted")).to_have_count(0)
     drag(second, OTHER_BOX)
     expect(second.locator(".box.accepted")).to_have_count(2)
+    expect(first.locator(".box.accepted")).to_have_count(1)
     first.keyboard.press("n")
     expect(first.locator("#reason")).to_contain_text("another tab has worked there")
     assert saved(first, site, cups[0]) == ("proposed", [BOX, OTHER_BOX])
@@ -229,7 +231,7 @@ def test_from_two_classes_to_a_detector_and_a_split_dataset(page, host, encoder,
     others = [entry.image for entry in singles if entry.names == ["cup"]][4:]
     images = [*(entry.image for entry in chosen), *others, scenes.images[4]]
     index = brgpu.Index.build(images, tmp_path / "index", encoder=encoder, device="cpu")
-    site = host(index, training={"words": 32, "rounds": 1})
+    site = host(index, training={"words": 16, "rounds": 1})
     begin(site.api, chosen[0].image, "cup")
     begin(site.api, chosen[4].image, "cat", project=1)
     for entry in chosen[1:4] + chosen[5:]:
@@ -617,7 +619,9 @@ def test_objects_words_and_examples(data, page, host, scenes, tmp_path):
     page.fill("#without", "astronaut")
     page.keyboard.press("Enter")
     expect(page.locator("#said")).to_have_text("a cat: left out astronaut")
-    assert chance_of(both) < before / 2
+    hits = site.index.search(site.index.learn("a cat", without="astronaut"))
+    (chance,) = (hit.probability for hit in hits if hit.path == str(both.image))
+    assert chance_of(both) == round(100 * chance) < before
     cup = next(entry for entry in entries if entry.names == ["cup"])
     before = place_of(cup)
     drop(page, "#query", cup.image)

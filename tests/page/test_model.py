@@ -76,7 +76,6 @@ class World:
         self.place = 0
         self.proposed = {pair: set() for pair in said}
         self.seen = [deepcopy(said), deepcopy(said)]
-        self.refusals = 0
 
     @property
     def said(self):
@@ -110,7 +109,6 @@ class World:
         ]
         news = ok(self.clients[who].post("projects/1/labels", json={"edits": edits}))
         assert bool(news["refused"]) == (outcomes is None)
-        self.refusals += outcomes is None
         self.record(outcomes)
         self.seen[who] |= {(c, edits[0]["key"]): self.said[c, edits[0]["key"]] for c in CLASSES}
 
@@ -281,4 +279,3 @@ def test_counts_views_and_exports_agree_with_a_model(seed, scenes, encoder, tmp_
     world = World(index, scenes, seed, monkeypatch)
     for _ in range(STEPS):
         world.step()
-    print("refusals:", world.refusals)
