@@ -543,7 +543,7 @@ def test_progress_dates_and_duplicates(page, site, cups, tmp_path):
     expect(page.locator("#estimate")).to_contain_text("of which 1 is accepted")
     count = site.index.count(site.index.refine(site.index.learn(None, cups[0]), cups[1]))
     expect(page.locator("#estimate")).to_contain_text(f"About {count.estimate} ({count.low} to")
-    expect(page.locator(".tile b").first).to_have_text(re.compile(r"^\d+%$"))
+    expect(page.locator(".tile:not(.is-yes) b").first).to_have_text(re.compile(r"^\d+%$"))
     page.click("#show-filters")
     page.select_option("[name=min_probability]", "0.5")
     likely = [hit for hit in listed(site.api, "best") if hit["probability"] >= 0.5]

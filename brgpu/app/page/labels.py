@@ -168,7 +168,7 @@ def merge(before: Label, after: Label, current: Label) -> Label | None:
             continue
         if box not in wanted and verdicts.get(box) == seen[box]:
             del verdicts[box]
-        elif box in wanted and verdicts.get(box) in (seen.get(box), wanted[box]):
+        elif box in wanted and verdicts.get(box) in (None, seen.get(box), wanted[box]):
             verdicts[box] = wanted[box]
         else:
             return None

@@ -47,12 +47,6 @@ function render() {
   $("clear-filters").hidden = !isFiltered();
 }
 
-// On a narrow screen the tabs scroll.
-function showOpenTab() {
-  const open = $("tabs").querySelector("[aria-pressed=true]");
-  $("tabs").scrollLeft = open.offsetLeft - $("tabs").offsetLeft - ($("tabs").clientWidth - open.offsetWidth) / 2;
-}
-
 async function listFolders() {
   if (state.project && !$("filters").hidden) update({ folders: await api("GET", "folders") });
 }
@@ -75,7 +69,6 @@ $("clear-filters").onclick = () => go(Object.fromEntries(FILTERS.map((name) => [
 const choices = () => [state.folders, state.index, state.view.folder, state.view.min_probability];
 watch(choices, renderChoices);
 watch(() => [...choices(), state.view, state.showsFilters], render);
-watch(() => [state.view.tab, openClass()?.id], showOpenTab);
 watch(() => [state.project?.commit, $("filters").hidden], listFolders);
 watch(
   () => [openClass()?.to_check],

@@ -179,5 +179,6 @@ watch(
     $("bar").hidden = !state.project;
     $("answers").hidden = $("rank-again").hidden = !openClass();
     setText($("question"), openClass() ? tabQuestion() : "");
+    $("question").title = $("question").textContent;
   },
 );

@@ -70,6 +70,6 @@ export function questionOf(hit) {
 export function tabQuestion() {
   const inDataset = state.project.concepts.filter((one) => one.in_dataset);
   if (state.view.tab === "objects") return `Does the box fit ${names([openClass()])}?`;
-  if (state.view.tab === "found" && inDataset.length) return `Is every ${names(inDataset)} boxed? ✕ is “none here”.`;
+  if (state.view.tab === "found" && inDataset.length) return `Is every ${names(inDataset)} boxed? (✕ for none here)`;
   return `Does it show ${names([openClass()])}?`;
 }

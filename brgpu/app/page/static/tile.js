@@ -50,6 +50,13 @@ function outlines(hit, boxes) {
   return svg;
 }
 
+function figureOf({ group, probability }, answer, isDetectors) {
+  if (group !== null) return `Set ${group}`;
+  if (answer) return "";
+  if (isDetectors) return "New";
+  return probability === null ? "" : percent(probability);
+}
+
 // All that a tile shows beside its picture.
 function looksOf(hit) {
   const { answer } = questionOf(hit);
@@ -60,7 +67,7 @@ function looksOf(hit) {
   const needsOwnBox = tab === "objects" ? answer !== "yes" : answer !== "no" && !all.some((one) => one.concept === concept);
   const isDetectors = hit.isObject && hit.region === null;
   if (hit.box && needsOwnBox) boxes.push({ box: hit.box, kind: isDetectors ? "proposed" : "offered" });
-  const figure = hit.group !== null ? `Set ${hit.group}` : isDetectors ? "New" : hit.probability === null ? "" : percent(hit.probability);
+  const figure = figureOf(hit, answer, isDetectors);
   const isEdited = labelOf(concept, hit.key).edited || all.some((one) => one.kind === "edited");
   const isSkipped = !answer && state.skipped.has(tileId(hit));
   return { answer: isSkipped ? "skip" : answer, boxes, figure, isEdited, isUnsaved: isUnsaved(hit.key) };
