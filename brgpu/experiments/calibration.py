@@ -155,23 +155,20 @@ def _fit(cases: Sequence[Case], everyday: Everyday | None) -> Model:
     of_first = torch.cat([case.features for case in cases])
     first = fit_logistic(of_first, right, weights, precision=_RIDGE)
 
-    features, offsets = [], []
+    features = []
     for case in cases:
         logits = case.features @ first
         matches = Matches.among(logits, torch.ones_like(logits), case.log_areas)
         features.append(matches.features(logits))
-        offsets.append(torch.full_like(logits, matches.offset))
-    second = fit_logistic(
-        torch.cat(features), right, weights, offsets=torch.cat(offsets), precision=_RIDGE
-    )
+    second = fit_logistic(torch.cat(features), right, weights, precision=_RIDGE)
 
     boxes = [
         (
-            box_features((corrections @ second + offset)[case.right], case.log_objectness),
+            box_features(corrections[case.right] @ second, case.log_objectness),
             case.box_is_right.double(),
             case.weights[case.right],
         )
-        for case, corrections, offset in zip(cases, features, offsets, strict=True)
+        for case, corrections in zip(cases, features, strict=True)
         if case.log_objectness is not None and case.box_is_right is not None
     ]
     box = None

@@ -1,9 +1,9 @@
 """What marks say about the pictures that have none: Gaussian-process classification.
 
-A picture's true logit is its first logit f, plus errors that are unknown: a constant, a
-multiple of f on each side of 0, and a linear function of its vector, which look-alikes share. Each is normal before
-any mark, and Laplace's approximation keeps them normal after. Nothing here reads the weights that
-were fitted to the marks, so it does not matter that those flatter them.
+A picture's true logit is its first logit f, plus errors that are unknown: a constant, a multiple of
+f on each side of 0, and a linear function of its vector, which look-alikes share. Each is normal
+before any mark, and Laplace's approximation keeps them normal after. Nothing here reads the weights
+that were fitted to the marks, so it does not matter that those flatter them.
 """
 
 import math
@@ -21,9 +21,9 @@ from brgpu.retrieval.search.snapshot import Snapshot
 MOST_MARKS = 400
 
 # The standard deviations of the errors, chosen on COCO's dev photos and on VOC 2007 trainval.
-_OFFSET = 0.4
-_SLOPES = (0.15, 0.15)  # below a first logit of 0, and above
-_LOOKS = 1.0
+_OFFSET = 0.5
+_SLOPES = (0.12, 0.35)  # below a first logit of 0, and above
+_LOOKS = 1.8
 _FURTHEST = 6.0  # a first logit further from 0 has no greater error
 # Some words are far off, such as broad or vague ones. So all errors are multiplied by one of these,
 # which are given with their chances before any mark. The marks choose the likeliest.

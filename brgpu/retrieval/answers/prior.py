@@ -1,8 +1,9 @@
 """A picture's first logit: the log odds that it matches a concept, before any mark.
 
 A logistic model gives it from the picture's `features`. A second one corrects it by what the
-confident matches in the collection have in common: how many they are, and how small. Where they
-are small, more lie unseen among the low scores. `brgpu reproduce calibration` fits both.
+confident matches in the collection have in common: how many they are, how sure, and how small.
+Where they are small, more lie unseen among the low scores. `brgpu reproduce calibration` fits both
+models.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,8 +25,9 @@ from brgpu.storage.bundle import Bundle
 #: The shipped models.
 MODELS = Path(__file__).with_name("calibration.safetensors")
 
-_PREVALENCE = 0.25  # a logit's gain with the log of the share of confident matches
 _USUAL_SHARE = 0.01
+_MOST_PREVALENCE = 2.5  # the models were fitted on no commoner class
+_USUAL_CERTAINTY = 0.3
 _LEAST_SHARE = 1e-4
 _USUAL_LOG_AREA = -3.0
 _NO_MATCHES = 0.5  # matches of the usual area that are counted in, for when there are none
@@ -83,31 +85,39 @@ def load_models() -> Models:
 
 
 class Matches(NamedTuple):
-    """What the confident matches in a collection have in common.
+    """What the likely matches in a collection have in common.
 
     Attributes:
-        offset: What their number adds to every logit.
+        prevalence: The logarithm of their share of it, over the usual share.
+        certainty: Their mean probability, less the usual.
         size: The mean logarithm of their objects' areas, less the usual; 0 without regions.
     """
 
-    offset: float
+    prevalence: float
+    certainty: float
     size: float
 
     @classmethod
     def among(cls, logits: Tensor, weights: Tensor, log_areas: Tensor | None) -> "Matches":
         """Sum up a sample, given its (n,) first logits and weights, and any areas."""
-        confident = weights * logits.sigmoid().square()
-        share = confident.sum() / weights.sum()
-        offset = _PREVALENCE * float(((share + _LEAST_SHARE) / _USUAL_SHARE).log())
-        if log_areas is None:
-            return cls(offset, 0.0)
-        size = confident @ (log_areas - _USUAL_LOG_AREA) / (confident.sum() + _NO_MATCHES)
-        return cls(offset, float(size))
+        chances = logits.sigmoid().clamp(min=1e-12)
+        confident = weights * chances.square()
+        count = confident.sum()
+        prevalence = ((count / weights.sum() + _LEAST_SHARE) / _USUAL_SHARE).log()
+        certainty = count / (weights @ chances) - _USUAL_CERTAINTY
+        size = 0.0
+        if log_areas is not None:
+            size = float(confident @ (log_areas - _USUAL_LOG_AREA) / (count + _NO_MATCHES))
+        return cls(min(float(prevalence), _MOST_PREVALENCE), float(certainty), size)
 
     def features(self, logits: Tensor) -> Tensor:
-        """The (n, 4) features of the second model, from (n,) first logits."""
+        """The (n, 7) features of the second model, from (n,) first logits."""
+        low = (logits + 1).clamp(max=0)  # how far a picture lies among the unlikely ones
         ones = torch.ones_like(logits)
-        return torch.stack([logits, self.size * logits, self.size * ones, ones], 1)
+        of_low = (low, self.size * low, self.prevalence * low)
+        return torch.stack(
+            [logits, *of_low, self.certainty * ones, self.prevalence * ones, ones], 1
+        )
 
 
 def box_features(logits: Tensor, log_objectness: Tensor) -> Tensor:
@@ -133,7 +143,7 @@ def _prior(model: Model, features: WordFeatures | ScoreFeatures, sample: Sample)
     matches = Matches.among(first, sample.weights, log_areas)
 
     def corrected(logits: Tensor) -> Tensor:
-        return matches.features(logits) @ model.second + matches.offset
+        return matches.features(logits) @ model.second
 
     return Prior(corrected(first), lambda rows: corrected(features(rows) @ model.first))
 
