@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -16,7 +17,9 @@ from brgpu.retrieval.ingest.codes import update_codes
 from brgpu.retrieval.store import folder as store
 from brgpu.retrieval.store.records import Picture, Record
 
-_WORDS = "bicycle bird boat bottle bus car cat chair cow dog horse lamp sheep sofa train window"
+WORDS = (
+    "bicycle bird boat bottle bus car cat chair cow dog horse lamp sheep sofa train window"
+).split()
 
 
 def collages(real, count, path):
@@ -83,8 +86,12 @@ def regions(device, work):
     """Not run by default: it writes 9 GB."""
     _require_weights()
     real = brgpu.Index.build(photos(work, 700), work / "real", device=device)
-    index = collages(real, 1_000_000, work / "million")
-    concepts = [index.learn(word) for word in _WORDS.split()]
+    yield from searches(collages(real, 1_000_000, work / "million"))
+
+
+def searches(index):
+    """A copy of a concept has no probabilities yet, so each search works them out."""
+    concepts = [index.learn(word) for word in WORDS]
     held = []
 
     def flat(concept):
@@ -108,7 +115,9 @@ def regions(device, work):
         yield Row(
             f"top 100 {'objects' if objects else 'pictures'} of 1M with 32 regions, "
             f"{len(concepts)} queries",
-            lambda objects=objects: [index.search(c, 100, objects=objects) for c in concepts],
+            lambda objects=objects: [
+                index.search(replace(c), 100, objects=objects) for c in concepts
+            ],
             "faiss IndexFlatIP, on one vector a picture",
             lambda: [flat(next(theirs)) for _ in concepts],
             lambda *_, objects=objects: recall(objects),

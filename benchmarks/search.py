@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count, cycle
 
 import numpy as np
@@ -101,6 +102,12 @@ def search(device, work):
         lambda: flat(next(theirs).weights.cpu()),
         lambda *_: _recall(index, concepts),
         bound=(0.096, "memory"),
+    )
+    yield Row(
+        "the same, as a concept's first search, which works out its probabilities",
+        lambda: index.search(replace(next(ours)), 100),
+        "faiss IndexFlatIP",
+        lambda: flat(next(theirs).weights.cpu()),
     )
     marks = [hit.id for hit in index.search(concepts[0], 20)]
 

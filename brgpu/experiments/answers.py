@@ -29,8 +29,9 @@ _ROUNDS = 3
 _MARKS = 10  # in each round
 _LEAST_PHOTOS = 10  # of X with Y, and of X without Y, for the pair to be scored
 _IN_COCO = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
-_ABSENT = (
-    "walrus, stethoscope, accordion, space shuttle, octopus, chandelier of bones, armadillo, "
+#: Things that the photos do not show.
+ABSENT = (
+    "walrus, stethoscope, accordion, space shuttle, octopus, pangolin, armadillo, "
     "a coral reef, bagpipes, scorpion, sundial, iceberg, lava, koala, abacus, rhinoceros, "
     "a snowflake under a microscope, seahorse, totem pole, the planet Saturn"
 ).split(", ")
@@ -40,8 +41,8 @@ _NONSENSE = ("asdfgh qwerty", "jjj kkk lll", "mimsy borogove", "1234 5678", "vvv
 class Folds:
     """For each class, the models that have not seen it."""
 
-    def __init__(self, study: Study, indexes: Sequence[tuple[str, str]] = INDEXES) -> None:
-        lessons = gather_lessons(study, indexes)
+    def __init__(self, study: Study) -> None:
+        lessons = gather_lessons(study, INDEXES)
         self._classes = sorted(study.coco("dev").classes)
         folds = [self._classes[first::_FOLDS] for first in range(_FOLDS)]
         self._models = [fit_models(lessons, without=fold) for fold in folds]
@@ -129,7 +130,7 @@ def absent(photos: Labelled, folds: Folds) -> list[float]:
         found = Trial(photos, text, folds).query(photos.index.learn(text)).matches(0.5)
         return 1000 * len(found) / len(photos.data)
 
-    return [float(np.mean(list(map(matches, texts)))) for texts in (_ABSENT, _NONSENSE)]
+    return [float(np.mean(list(map(matches, texts)))) for texts in (ABSENT, _NONSENSE)]
 
 
 def without(trials: Sequence[Trial]) -> list[object]:

@@ -29,12 +29,14 @@ from brgpu.storage.bundle import Bundle
 INDEXES = (("siglip2", "normal"), ("siglip2", "high"), ("siglip2", "low"), ("siglip", "low"))
 
 _PHRASES = ("a photo of a {}", "a scene with a {} in it", "{}s")
-_ABSENT = (
+#: Things that the photos do not show.
+ABSENT = (
     "volcano, submarine, polar bear, dinosaur skeleton, x-ray, microscope, jellyfish, igloo, "
     "a photo of an astronaut, a photo of a tornado, typewriter, a scene with a hedgehog in it, "
     "harp, gorilla, crocodiles, a galaxy, xkcdq, zzzz, blorft wug, qwrtp lkjh, fnord, aslkdj"
 ).split(", ")
 _EXAMPLES = (1, 3, 10)
+_CLEAR = 0.15  # the share of an example that its object covers, at least
 _FEW_PHOTOS = 20  # a class counts by the root of its photos, or of this many
 _RIDGE = 0.01
 
@@ -92,7 +94,7 @@ def _texts(classes: Sequence[str]) -> Iterator[tuple[str, str]]:
     for number, name in enumerate(classes):
         yield name, name
         yield name, _PHRASES[number % len(_PHRASES)].format(name)
-    yield from ((text, text) for text in _ABSENT)
+    yield from ((text, text) for text in ABSENT)
 
 
 def _add_boxes(case: Case, concept: Concept, photos: Labelled) -> None:
@@ -106,9 +108,9 @@ def _add_boxes(case: Case, concept: Concept, photos: Labelled) -> None:
 
 
 def _from_examples(photos: Labelled, name: str, largest: np.ndarray) -> Iterator[Case]:
-    """Examples are drawn from the half of the right photos in which the class is larger."""
+    """Examples are photos in which the class is large, as people would choose them."""
     snapshot = photos.index.snapshot()
-    clear = np.flatnonzero(largest >= np.median(largest[largest > 0])).tolist()
+    clear = np.flatnonzero(largest >= _CLEAR).tolist()
     for count in (count for count in _EXAMPLES if count <= len(clear)):
         examples = random.Random(f"{name} {count}").sample(clear, count)
         features = ScoreFeatures(photos.index.learn(None, examples), snapshot)
@@ -138,7 +140,7 @@ def _gather(photos: Labelled, classes: Sequence[str], lessons: Lessons) -> None:
             lessons.cases["examples"] += _from_examples(photos, name, largest)
 
 
-def gather_lessons(study: Study, indexes: Sequence[tuple[str, str]] = INDEXES) -> Lessons:
+def gather_lessons(study: Study, indexes: Sequence[tuple[str, str]]) -> Lessons:
     """Index the dev photos in each way, and run every query."""
     data = study.coco("dev")
     everywhere = [name for name in data.classes if all(name in names for names in data.labels)]
@@ -188,6 +190,6 @@ def fit_models(lessons: Lessons, without: Sequence[str] = ()) -> dict[str, Model
 def run(study: Study) -> None:
     """Write the models to the study's folder, under the name of the shipped file."""
     bundle = Bundle()
-    for kind, model in fit_models(gather_lessons(study)).items():
+    for kind, model in fit_models(gather_lessons(study, INDEXES)).items():
         bundle.put(kind, model.bundle())
     bundle.cloned().save(study.out / MODELS.name, "calibration")

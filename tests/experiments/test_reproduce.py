@@ -8,7 +8,8 @@ import pytest
 from brgpu.app.cli import main
 from brgpu.detection.objects.proposer import WEIGHTS
 from brgpu.detection.training.neural.transfer import STARTER
-from brgpu.experiments import trials
+from brgpu.experiments import answers, calibration, trials
+from brgpu.retrieval.answers.prior import MODELS
 from brgpu.retrieval.store.regions import CODE
 from brgpu.storage.bundle import Bundle
 from tests.helpers import write_voc
@@ -129,3 +130,17 @@ def test_duplicates(reproduce):
     tables, _ = reproduce("duplicates")
     assert tables["unedited"] == {}
     assert tables["copies"]["half size"][::2] == tables["copies"]["JPEG 30"][::2] == ["100.00", "0"]
+
+
+def test_calibration_and_answers(reproduce, coco, tmp_path, monkeypatch):
+    for module in (answers, calibration):
+        monkeypatch.setattr(module, "INDEXES", (("siglip2", "normal"), ("siglip2", "low")))
+        monkeypatch.setattr(module, "ABSENT", module.ABSENT[:1])
+    monkeypatch.setattr(answers, "NAMES", {"German": answers.NAMES["German"]})
+    reproduce("calibration", *coco)
+    made = Bundle.load(tmp_path / "calibration" / MODELS.name, "calibration").tensors
+    shipped = Bundle.load(MODELS, "calibration").tensors
+    assert made and all(value.shape == shipped[name].shape for name, value in made.items())
+    tables, _ = reproduce("answers", *coco, "--classes", "cat")
+    assert tables["answers-counts"]["COCO"][:3] == ["30", "1.00", "0.00"]  # all were marked
+    assert float(tables["answers-languages"]["German"][0]) > 80

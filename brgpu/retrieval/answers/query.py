@@ -34,7 +34,8 @@ from brgpu.retrieval.search.scorer import Marked, Ordering, Penalty, concept_sco
 from brgpu.retrieval.search.snapshot import Snapshot
 
 _EACH = 64  # rows of the sample from each doubling of the rank
-_PENALTY = 0.5  # the score that is lost as the chance of nothing unwanted falls by a factor e
+_PENALTY = 0.5  # the score that a picture loses for each unit of an unwanted thing's logit,
+_WARY = 0.5  # from about this far below even odds
 _LEAN = 0.5  # the share of an unwanted concept's guide that the cascade's order is turned by
 
 
@@ -66,14 +67,13 @@ class CalibratedQuery:
         penalties = [other._as_penalty() for other in self._unwanted]
         self.scorer = concept_scorer(concept, snapshot, penalties, unmarked_only=unmarked_only)
 
-    def _log_chance_of_absence(self, rows: Tensor) -> Tensor:
+    def _logits(self, rows: Tensor) -> Tensor:
         pictures = self.scorer.pictures
-        scores = pictures.score(rows.to(self.snapshot.device)) + pictures.bias
-        return F.logsigmoid(-self.curve().logits(scores))
+        return self.curve().logits(pictures.score(rows.to(self.snapshot.device)) + pictures.bias)
 
     def _as_penalty(self) -> Penalty:
         guide = _LEAN * self.scorer.pictures.guide
-        return Penalty(lambda rows: -_PENALTY * self._log_chance_of_absence(rows), guide)
+        return Penalty(lambda rows: _PENALTY * F.softplus(self._logits(rows) + _WARY), guide)
 
     # Calibration
 
@@ -93,7 +93,7 @@ class CalibratedQuery:
             return prior
 
         def excluding(logits: Tensor, rows: Tensor) -> Tensor:
-            absent = sum(other._log_chance_of_absence(rows).cpu() for other in self._unwanted)
+            absent = sum(F.logsigmoid(-other._logits(rows)).cpu() for other in self._unwanted)
             return (F.logsigmoid(logits) + absent).exp().logit(1e-12)
 
         return Prior(
@@ -154,7 +154,7 @@ class CalibratedQuery:
 
     def probabilities_of_rows(self, rows: Tensor) -> Tensor:
         """Return the (n,) probabilities of pictures, with 0 or 1 for those that were judged."""
-        chances = self.curve()(self.scorer.pictures.score(rows) + self.scorer.pictures.bias)
+        chances = self._logits(rows).sigmoid()
         for judged, chance in ((self.judged.right, 1.0), (self.judged.wrong, 0.0)):
             if len(judged):
                 chances[torch.isin(rows, judged.to(rows.device))] = chance
