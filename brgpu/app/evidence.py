@@ -60,7 +60,7 @@ def _unwanted(text: str) -> "str | Path | brgpu.Concept":
 
 
 @dataclass(frozen=True)
-class Evidence:
+class QueryOptions:
     """The query's options, as they were given."""
 
     text: str | None

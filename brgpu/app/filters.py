@@ -42,6 +42,9 @@ Within = Annotated[
 
 def _listed_paths(listing: Path) -> list[str]:
     with listing.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        if "\0" in file.read(4096):
+            raise BrgpuError(f"{listing} is not text in UTF-8; --within takes a list of files.")
+        file.seek(0)
         if listing.suffix.lower() != ".csv":
             return [path for line in file if (path := line.rstrip("\r\n"))]
         try:

@@ -18,7 +18,7 @@ from brgpu.app.common import (
     speaks,
     under_torchrun,
 )
-from brgpu.app.evidence import Evidence, Mark, cropped
+from brgpu.app.evidence import Mark, QueryOptions, cropped
 from brgpu.app.filters import FILTERS, Colours, Folders, Media, Taken, Within, filters
 from brgpu.errors import BrgpuError
 
@@ -148,7 +148,7 @@ def search(
     taken: Taken = None,
     within: Within = None,
     fold: Annotated[bool, _option(FILTERS, "Leave out copies of better hits.", "--fold")] = False,
-    k: Annotated[int, Option("-k", min=1, help="How many hits.")] = 20,
+    k: Annotated[int, Option("-k", min=1, help="How many hits; --matches gives all.")] = 20,
     objects: Annotated[
         bool, Option("--objects", help="List objects, with x0, y0, x1 and y1 after the path.")
     ] = False,
@@ -216,17 +216,17 @@ def search(
     if instance:
         hits = opened.find_instance(examples, k, **options)
     else:
-        evidence = Evidence(
-            text,
-            examples,
-            unlike or [],
-            without or [],
-            example_weight,
-            right_marks,
-            wrong_marks,
-            web,
-            concept,
-            pool,
+        evidence = QueryOptions(
+            text=text,
+            like=examples,
+            unlike=unlike or [],
+            without=without or [],
+            example_weight=example_weight,
+            right=right_marks,
+            wrong=wrong_marks,
+            web=web,
+            saved=concept,
+            pool=pool,
         )
         query = evidence.concept(opened)
         if senses or sense is not None:

@@ -104,4 +104,4 @@ def as_shown(frame: "VideoFrame", stream: "VideoStream") -> Image.Image:
         image = image.filter(_colour_table(display.hdr, primaries))
     if display.mirrored:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return image.rotate(display.degrees, expand=True)
+    return image.rotate(display.degrees, expand=True) if display.degrees else image

@@ -36,7 +36,7 @@ Media = Literal["photo", "video"]
 Solver = Literal["dual", "sgd"]
 
 
-class Filters(TypedDict, total=False):
+class FilterOptions(TypedDict, total=False):
     """The options of `Index.search` that choose part of the collection."""
 
     folder: PathsLike | None
@@ -46,7 +46,7 @@ class Filters(TypedDict, total=False):
     within: ItemsLike | PathsLike | None
 
 
-class SearchOptions(Filters, total=False):
+class SearchOptions(FilterOptions, total=False):
     """The options of `Index.search`, for the methods that pass them on."""
 
     objects: bool
@@ -55,7 +55,7 @@ class SearchOptions(Filters, total=False):
     after: Hit | None
 
 
-def check_options(given: Iterable[str], kind: type[Filters]) -> None:
+def check_options(given: Iterable[str], kind: type[FilterOptions]) -> None:
     """Refuse an option that a method does not take."""
     if unknown := [name for name in given if name not in kind.__annotations__]:
         known = ", ".join(kind.__annotations__)

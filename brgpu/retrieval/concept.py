@@ -45,6 +45,7 @@ class Concept:
         start: The weights that it had before its first mark, as a concept with no examples.
         example_weight: As given to `Index.learn`.
         without: The concepts of what is not wanted in the same picture.
+        guessed: Whether its examples are hits that no person has judged, as from `Index.senses`.
     """
 
     encoder: str
@@ -64,6 +65,7 @@ class Concept:
     start: "Concept | None" = None
     example_weight: float | None = None
     without: Sequence["Concept"] = ()
+    guessed: bool = False
 
     @classmethod
     def blank(cls, encoder: str, text: str | None, prior: Tensor) -> "Concept":
@@ -156,6 +158,8 @@ class Concept:
         negatives = _earlier(self.negatives.to(device), self.negative_places)
         right = right.keep(~right.clashes_with(wrong))
         kept = ~(positives.clashes_with(wrong) | same_vectors(positives.vectors, right.vectors))
+        examples = positives.vectors[~self.by_mark.to(device)]
+        is_mark = ~same_vectors(right.vectors, examples) & on_hits  # an example stays one
         positives = positives.keep(kept).join(right)
         kept_wrong = ~(negatives.clashes_with(right) | _repeated(negatives, wrong))
         negatives = negatives.keep(kept_wrong).join(wrong)
@@ -163,7 +167,7 @@ class Concept:
             self,
             positives=positives.vectors,
             positive_places=tuple(positives.places),
-            by_mark=F.pad(self.by_mark.to(device)[kept], (0, len(right.vectors)), value=on_hits),
+            by_mark=torch.cat([self.by_mark.to(device)[kept], is_mark]),
             negatives=negatives.vectors,
             negative_places=tuple(negatives.places),
             wrong_by_mark=F.pad(

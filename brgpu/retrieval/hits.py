@@ -55,8 +55,8 @@ class Hit:
         box: From a search of an index with regions, where the thing is: x0, y0, x1, y1 in pixels
             of the upright original. For a picture it is that of its best object.
         region: If the hit is one object, and not its whole picture, its number in that picture.
-        probability: From a search for a concept, the chance from 0 to 1 that it is right. It rises
-            with the score, and is 1 for what was marked right.
+        probability: From a search for a concept, the chance from 0 to 1 that it is right. It is 1
+            for a right example or mark, and otherwise rises with the score.
     """
 
     id: int

@@ -91,11 +91,11 @@ def test_a_count_is_exact_once_all_is_marked(index, shows):
     assert index.suggest(concept, purpose="count", within=some) == []
 
 
-def test_marking_only_the_wrong_hits_keeps_the_matches(index, shows):
+def test_marking_only_the_wrong_hits_keeps_the_count(index, shows):
     concept = learned(index, shows)
     hits = index.search(concept, 330)
     marked = index.refine(concept, wrong=hits[~shows[hits.ids, 0]][:20])
-    assert len(index.matches(marked)) > 0.6 * len(index.matches(concept))
+    assert index.count(marked).estimate > 0.7 * index.count(concept).estimate
 
 
 def test_the_cascade_gives_the_probabilities_of_a_full_scan(tmp_path):
@@ -140,6 +140,22 @@ def test_tags_are_the_probabilities_of_searches(index, shows, tmp_path):
         tags.export(tmp_path / "tags.csv")
 
 
+def test_an_example_is_certain_however_it_was_given_and_stays_an_example(index):
+    concept = index.learn(positives=index.vectors([3, 4]))
+    assert sorted(index.matches(concept, 1).ids.tolist()) == [3, 4]
+    assert index.tag({"a": concept})["a"][3:5].tolist() == [1, 1]
+    assert index.count(index.refine(concept, right=3)) == index.count(concept)
+
+
+def test_the_hits_that_a_meaning_is_made_of_are_not_certain(index, shows):
+    meanings = index.senses(learned(index, shows), 2)
+    assert all(meaning.hits.probabilities.max() < 1 for meaning in meanings)
+
+
+def test_many_suggestions_are_distinct(index, shows):
+    assert len(set(index.suggest(learned(index, shows), 600, purpose="count").ids.tolist())) == 600
+
+
 def test_hits_go_to_pandas(index, shows):
     hits = index.search(learned(index, shows), 3)
     assert hits.to_pandas().probability.tolist() == hits.probabilities.tolist()
@@ -168,6 +184,8 @@ def test_a_visit_to_a_camera_counts_once(scenes, encoder, tmp_path):
         == 3
         == len(index.matches(concept, media="video"))
     )
+    inside = [hit for hit in index.items() if 11 < (hit.time or 0) < 15]
+    assert [index.count(concept, within=frame).estimate for frame in inside] == [1] * len(inside)
     tags = index.tag({"visitor": concept}, media="video")
     settled = [any(v.span[0] <= time < v.span[1] for v in visits) for time in tags.times]
     assert (tags["visitor"] == 1).tolist() == settled

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 import brgpu
 from brgpu.retrieval.answers.curve import Curve
 from brgpu.retrieval.answers.logistic import fit_logistic
-from brgpu.retrieval.answers.marks import Marks
+from brgpu.retrieval.answers.marks import MarkedRows
 from brgpu.retrieval.answers.posterior import Posterior
 from brgpu.retrieval.answers.sample import by_rank, with_the_rest
 
@@ -61,7 +61,9 @@ def test_the_posterior_is_that_of_sampled_errors(tmp_path, device):
     rows = torch.arange(60)
     first = torch.randn(60, dtype=torch.float64)
     right = torch.bernoulli((first[:40] + 1).sigmoid()).bool()
-    posterior = Posterior(snapshot, Marks(rows[:40], right, torch.ones(40).double()), first[:40])
+    posterior = Posterior(
+        snapshot, MarkedRows(rows[:40], right, torch.ones(40).double()), first[:40]
+    )
 
     features = posterior.features(rows, first)
     logits = first + torch.randn(200_000, 6, dtype=torch.float64) @ features.cpu().double().T

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import brgpu
+from brgpu.experiments.calibration import INDEXES
 from brgpu.retrieval.answers.prior import load_models, words_kind
 
 
@@ -20,12 +21,17 @@ def paths(hits):
 
 @pytest.mark.parametrize("name", ["dog", "cat", "bus", "person"])
 def test_words_match_their_photos(index, labelled, name):
-    assert words_kind(index.encoder_identity, index.snapshot()) in load_models()
     truth = showing(labelled, name)
     found = paths(index.matches(name))
     assert 2 * len(found & truth) / (len(found) + len(truth)) >= 0.7
     count = index.count(name)
     assert count.low <= len(truth) <= count.high
+
+
+@pytest.mark.parametrize(("encoder", "detail"), INDEXES)
+def test_each_shipped_model_is_found(labelled, encoder, detail, tmp_path):
+    index = brgpu.Index.build(labelled.images[:1], tmp_path, encoder=encoder, detail=detail)
+    assert words_kind(index.encoder_identity, index.snapshot()) in load_models()
 
 
 def test_a_collection_of_one_subject_matches_only_that(index, labelled, tmp_path):

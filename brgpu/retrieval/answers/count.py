@@ -15,7 +15,8 @@ from brgpu.retrieval.search.ranking import Ranking
 _EACH = 256  # rows of the sample from each doubling of the rank
 _DEVIATIONS = 1.645  # on each side, for an interval of 90%
 _UNSEEN = 0.05  # the relative error that no mark takes away, as scores miss some things outright
-_CANDIDATES = 300  # hits among which marks are chosen, or four for each mark if that is more
+_CANDIDATES = 300  # hits among which marks are chosen
+_CHOSEN_WITH_CARE = 100  # any further ones are simply the most doubtful
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,18 @@ class Tally:
         self._query = query
         self._ranking = ranking = Ranking(snapshot, query.scorer, **filters)
         rows, scores = ranking.everything()
-        is_right = torch.isin(rows, query.judged.right.to(rows.device))
+        is_right = torch.isin(rows, query.right_rows.to(rows.device))
         right = rows[is_right].cpu()
         sample = by_rank(rows[~is_right], scores[~is_right], _EACH).join(evenly(right, len(right)))
         hits = ranking.standing_alone(sample.rows)
         chances = query.probabilities(hits)
-        rows = snapshot.items.rows([hit.id for hit in hits])
+        hit_rows = snapshot.items.rows([hit.id for hit in hits])
         weight_of = dict(zip(sample.rows.tolist(), sample.weights.tolist(), strict=True))
-        weights = chances.new_tensor([weight_of[row] for row in rows.tolist()])
+        weights = chances.new_tensor([weight_of[row] for row in hit_rows.tolist()])
         is_open = chances < 1
         self._right = float(weights[~is_open].sum())
         self._hits = hits[is_open]
-        self._rows = rows[is_open]
+        self._rows = hit_rows[is_open]
         self._chances = chances[is_open]
         self._weights = weights[is_open]
         self._doubts = self._chances * (1 - self._chances)
@@ -63,7 +64,11 @@ class Tally:
         )
 
     def count(self) -> Count:
-        """Sum the probabilities. The interval is normal on the scale of the logit of their mean."""
+        """Sum the probabilities of the n unmarked hits to m, and add the right ones.
+
+        With s the standard deviation of that sum, the log odds log(m / (n - m)) are taken to be
+        normal, with a standard deviation of s n / (m (n - m)). So no end passes 0 or n.
+        """
         expected = float(self._weights @ self._chances)
         total = float(self._weights.sum())
         variance = float(self._posterior.covariance(self._error) + self._weights @ self._doubts)
@@ -86,16 +91,18 @@ class Tally:
 
     def most_telling(self, k: int) -> Hits:
         """Choose hits one by one, each for how much its mark should lower the count's variance."""
-        places = self._candidates(max(_CANDIDATES, 4 * k))
+        places = self._candidates(_CANDIDATES)
         features = self._posterior.features(self._rows[places], self._first[places])
         covariance = self._posterior.covariance(torch.cat([features, self._error]))
         doubts = self._doubts[places]
         chosen: list[int] = []
-        for _ in range(min(k, len(places))):
+        for _ in range(min(k, len(places), _CHOSEN_WITH_CARE)):
             precisions = doubts / (1 + doubts * covariance.diagonal()[:-1])
             gains = precisions * (1 + covariance[-1, :-1]).square()  # the 1 is for the hit itself
             gains[chosen] = -1
             best = int(gains.argmax())
             chosen.append(best)
             covariance = covariance - precisions[best] * covariance[best].outer(covariance[best])
-        return self._query.with_probabilities(self._ranking.finished(self._hits[places[chosen]]))
+        by_doubt = self._doubts.argsort(descending=True, stable=True)
+        order = torch.cat([places[chosen], by_doubt[~torch.isin(by_doubt, places[chosen])]])
+        return self._query.with_probabilities(self._ranking.finished(self._hits[order[:k]]))

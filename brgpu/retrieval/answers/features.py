@@ -19,12 +19,13 @@ Features = Callable[[Tensor], Tensor]
 PEOPLE = ("person", "people", "a person", "a photo of a person", "human", "man", "woman", "child")
 
 _LIKE_PEOPLE = (0.6, 0.85)  # the cosines between which a text comes to be one of those
-_PEOPLE_ARE_COMMON = 1.6  # chosen on VOC 2007 trainval, since all of COCO's dev photos show people
+_PEOPLE_ARE_COMMON = 1.35  # chosen on VOC 2007 trainval, since all of COCO's dev photos show people
 _USUAL_LENGTH = 0.45  # of a noun's centred vector
 # Where a collection's unrelated pictures lie, even if half of it shows the thing.
 _LOW_QUANTILES = (0.08, 0.3)
 _NORMAL_QUANTILES = (-1.405, -0.524)  # the same, of a normal distribution
 _LEAST_SPREAD = 0.15  # of scores, which learning gives a spread of about 0.5
+_USUAL_LIKENESS = 0.3  # of two examples, as a share of one's likeness to itself
 
 
 def _stacked(*columns: Tensor | float) -> Tensor:
@@ -103,6 +104,30 @@ def _unrelated(scores: Tensor) -> tuple[Tensor, Tensor]:
     return high - _NORMAL_QUANTILES[1] * spread, spread
 
 
+class _Likeness:
+    """How like some examples pictures are: about 0 if unrelated, and 1 if as like as those are."""
+
+    def __init__(self, examples: Tensor, snapshot: Snapshot) -> None:
+        pool = snapshot.typical_pool
+        centred = pool.standardise(examples.to(snapshot.device))
+        count = len(centred)
+        mean = centred.mean(0)
+        to_itself = centred.square().sum(1).mean().clamp(min=1e-6)
+        to_the_others = count * mean @ mean - to_itself  # summed over them
+        usual = _USUAL_LIKENESS * to_itself
+        level = ((to_the_others + usual) / count).clamp(min=usual / 3)
+        self._weights = mean / (level * pool.scale)
+        self._bias = -self._weights @ pool.mean
+        self._vectors = snapshot.store.vectors
+        self._unrelated, _ = _unrelated(self._scores(snapshot.typical_rows))
+
+    def _scores(self, rows: Tensor) -> Tensor:
+        return self._vectors.score(self._weights, rows) + self._bias
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return (self._scores(rows) - self._unrelated) / (1 - self._unrelated).clamp(min=0.5)
+
+
 class ScoreFeatures:
     """How far pictures stand out from the collection, under a concept's weights before its marks.
 
@@ -117,19 +142,14 @@ class ScoreFeatures:
         self._mean, self._spread = _unrelated(self._ordering.score(snapshot.typical_rows))
         self._count = int((~concept.by_mark).sum())
         if self._count:
-            weights = (concept.start or concept).weights.to(snapshot.device)
-            self._whole = lambda rows: snapshot.store.vectors.score(weights, rows)
-            self._whole_mean, spread = _unrelated(self._whole(snapshot.typical_rows))
-            examples = concept.positives.to(snapshot.device) @ weights
-            of_examples = examples[~concept.by_mark.to(snapshot.device)].median()
-            self._to_examples = (of_examples - self._whole_mean).clamp(min=spread)
+            self._likeness = _Likeness(concept.positives[~concept.by_mark], snapshot)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """Standard scores and, if there are examples, the share of the way up to their scores."""
+        """Standard scores and, if there are examples, the likeness to those."""
         rows = rows.to(self._snapshot.device)
         standard = (self._ordering.score(rows) - self._mean) / self._spread
         if not self._count:
             return _stacked(standard)
-        share = (self._whole(rows) - self._whole_mean) / self._to_examples
-        few = self._count**-0.5  # the fewer they are, the further they outscore their like
-        return _stacked(standard, share, few * standard, few * share, few)
+        likeness = self._likeness(rows)
+        few = self._count**-0.5
+        return _stacked(standard, likeness, few * standard, few * likeness, few)

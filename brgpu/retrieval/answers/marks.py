@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.retrieval.concept import Concept
@@ -16,7 +17,7 @@ from brgpu.retrieval.search.snapshot import Snapshot
 _BOX_FITS = 0.7  # the chance that a marked box is right, if its picture shows the thing
 
 
-class Marks(NamedTuple):
+class MarkedRows(NamedTuple):
     """n marks, on the CPU.
 
     Attributes:
@@ -70,7 +71,7 @@ class Judged(NamedTuple):
 
     right: Tensor
     wrong: Tensor
-    marks: Marks
+    marks: MarkedRows
 
 
 def find_judged(concept: Concept, snapshot: Snapshot) -> Judged:
@@ -89,9 +90,10 @@ def find_judged(concept: Concept, snapshot: Snapshot) -> Judged:
     parts = (right[concept.by_mark], wrong[concept.wrong_marks], doubted)
     rows = torch.cat(parts)
     is_right = torch.arange(len(rows)) < len(parts[0])
-    is_whole = torch.cat([whole[concept.by_mark], parts[1] >= 0, doubted < 0])
+    is_whole = F.pad(whole[concept.by_mark], (0, len(parts[1])), value=True)
+    is_whole = F.pad(is_whole, (0, len(doubted)), value=False)
     reach = torch.where(is_whole, 1.0, _BOX_FITS).double()
-    marks = Marks(*(values[rows >= 0] for values in (rows, is_right, reach)))
+    marks = MarkedRows(*(values[rows >= 0] for values in (rows, is_right, reach)))
     return Judged(
         _covered(concept.positive_places, right, snapshot),
         _covered(concept.negative_places, wrong, snapshot),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from brgpu.retrieval.answers.logistic import fit_logistic
-from brgpu.retrieval.answers.marks import Marks
+from brgpu.retrieval.answers.marks import MarkedRows
 from brgpu.retrieval.search.quantisers import block_rows
 from brgpu.retrieval.search.snapshot import Snapshot
 
@@ -48,7 +48,7 @@ class _Fit(NamedTuple):
     explained: Tensor
 
 
-def _fit(marks: Marks, first: Tensor, covariance: Tensor) -> _Fit:
+def _fit(marks: MarkedRows, first: Tensor, covariance: Tensor) -> _Fit:
     """Laplace's approximation, given the (n,) first logits and the errors' (n, n) covariance."""
     identity = torch.eye(len(first), dtype=torch.float64)
     is_one_sided = bool(marks.right.all() or not marks.right.any())
@@ -77,15 +77,18 @@ class Posterior:
         snapshot: The collection.
         marks: No more than `MOST_MARKS`.
         first: (n,) the first logits of the marked pictures.
+        doubt: Multiplies the size of all errors.
     """
 
-    def __init__(self, snapshot: Snapshot, marks: Marks, first: Tensor) -> None:
+    def __init__(
+        self, snapshot: Snapshot, marks: MarkedRows, first: Tensor, doubt: float = 1.0
+    ) -> None:
         self._snapshot = snapshot
         self._known = self.features(marks.rows, first)
         gram = (self._known @ self._known.T).cpu().double()
-        fits = {width: _fit(marks, first, width**2 * gram) for width, _ in _WIDTHS}
+        fits = {width: _fit(marks, first, (doubt * width) ** 2 * gram) for width, _ in _WIDTHS}
         width, _ = max(_WIDTHS, key=lambda pair: fits[pair[0]].evidence + math.log(pair[1]))
-        self._variance = width**2
+        self._variance = (doubt * width) ** 2
         self._explained = fits[width].explained
         self._mean = self._variance * fits[width].residuals.to(self._known) @ self._known
 

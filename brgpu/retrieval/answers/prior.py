@@ -31,6 +31,10 @@ _USUAL_CERTAINTY = 0.3
 _LEAST_SHARE = 1e-4
 _USUAL_LOG_AREA = -3.0
 _NO_MATCHES = 0.5  # matches of the usual area that are counted in, for when there are none
+# Examples find their like more surely in most collections than among COCO's crowded scenes. This
+# is added to their logits. It was chosen on VOC 2007 trainval.
+_PLAINER = 0.6
+_DOUBT_OF_SCORES = 1.6
 _HALF_TAUGHT = 10  # this many examples have as much say as the words
 _APT = 2.0  # words are apt if the examples outscore a usual photo by this many standard deviations
 
@@ -131,19 +135,23 @@ class Prior(NamedTuple):
     Attributes:
         of_sample: (n,) those of the sample that it was made with.
         of_rows: Gives those of other rows.
+        doubt: How far off they may be, as a multiple of what is usual for words.
     """
 
     of_sample: Tensor
     of_rows: Logits
+    doubt: float = 1.0
 
 
-def _prior(model: Model, features: WordFeatures | ScoreFeatures, sample: Sample) -> Prior:
+def _prior(
+    model: Model, features: WordFeatures | ScoreFeatures, sample: Sample, offset: float = 0.0
+) -> Prior:
     first = features(sample.rows) @ model.first
     log_areas = features.log_areas(sample.rows) if isinstance(features, WordFeatures) else None
     matches = Matches.among(first, sample.weights, log_areas)
 
     def corrected(logits: Tensor) -> Tensor:
-        return matches.features(logits) @ model.second
+        return matches.features(logits) @ model.second + offset
 
     return Prior(corrected(first), lambda rows: corrected(features(rows) @ model.first))
 
@@ -164,8 +172,9 @@ def make_prior(concept: Concept, snapshot: Snapshot, sample: Sample, models: Mod
     """Judge by the words where their encoder is known, and else by how far the scores stand out."""
 
     def by_scores() -> Prior:
-        kind = "words" if concept.by_mark.all() else "examples"
-        return _prior(models[kind], ScoreFeatures(concept, snapshot), sample)
+        kind, offset = ("words", 0.0) if concept.by_mark.all() else ("examples", _PLAINER)
+        prior = _prior(models[kind], ScoreFeatures(concept, snapshot), sample, offset)
+        return prior._replace(doubt=_DOUBT_OF_SCORES)
 
     model = models.get(words_kind(concept.encoder, snapshot))
     if not (model and model.everyday and len(concept.prior)):
@@ -174,7 +183,13 @@ def make_prior(concept: Concept, snapshot: Snapshot, sample: Sample, models: Mod
     if (share := _share_of_words(concept, model.everyday)) == 1:
         return by_words
     other = by_scores()
+
+    def mixed(of_words: Tensor, of_scores: Tensor) -> Tensor:
+        logits = of_scores.lerp(of_words, share)
+        return logits.minimum(of_words) if concept.guessed else logits  # a guess proves nothing
+
     return Prior(
-        other.of_sample.lerp(by_words.of_sample, share),
-        lambda rows: other.of_rows(rows).lerp(by_words.of_rows(rows), share),
+        mixed(by_words.of_sample, other.of_sample),
+        lambda rows: mixed(by_words.of_rows(rows), other.of_rows(rows)),
+        share + (1 - share) * other.doubt,
     )

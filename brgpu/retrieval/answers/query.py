@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brgpu.retrieval.answers.curve import Curve
-from brgpu.retrieval.answers.marks import Judged, Marks, find_judged
+from brgpu.retrieval.answers.marks import Judged, MarkedRows, find_judged
 from brgpu.retrieval.answers.posterior import MOST_MARKS, Posterior
 from brgpu.retrieval.answers.prior import (
     Models,
@@ -27,7 +27,9 @@ from brgpu.retrieval.answers.prior import (
 from brgpu.retrieval.answers.sample import Sample, by_rank, with_the_rest
 from brgpu.retrieval.arguments import SearchOptions
 from brgpu.retrieval.concept import Concept
+from brgpu.retrieval.evidence import same_vectors
 from brgpu.retrieval.hits import Hit, Hits
+from brgpu.retrieval.search.cascade import WATCHED
 from brgpu.retrieval.search.objects import MarkedBoxes
 from brgpu.retrieval.search.ranking import Ranking
 from brgpu.retrieval.search.scorer import Marked, Ordering, Penalty, concept_scorer
@@ -35,7 +37,8 @@ from brgpu.retrieval.search.snapshot import Snapshot
 
 _EACH = 64  # rows of the sample from each doubling of the rank
 _PENALTY = 0.5  # the score that a picture loses for each unit of an unwanted thing's logit,
-_WARY = 0.5  # from about this far below even odds
+_WARY = 0.5  # from about this far below even odds,
+_WARY_OF_PICTURES = 1.5  # or this far where only pictures show it, since they are less sure
 _LEAN = 0.5  # the share of an unwanted concept's guide that the cascade's order is turned by
 
 
@@ -59,6 +62,7 @@ class CalibratedQuery:
     ) -> None:
         self.concept = concept
         self.snapshot = snapshot
+        self._certain = concept.with_positives(concept.by_mark) if concept.guessed else concept
         self._models = models or load_models()
         self._curves: dict[bool, Curve] = {} if models else snapshot.memo("curves", concept)
         self._unwanted = [
@@ -73,14 +77,25 @@ class CalibratedQuery:
 
     def _as_penalty(self) -> Penalty:
         guide = _LEAN * self.scorer.pictures.guide
-        return Penalty(lambda rows: _PENALTY * F.softplus(self._logits(rows) + _WARY), guide)
+        wary = _WARY if len(self.concept.prior) else _WARY_OF_PICTURES
+        return Penalty(lambda rows: _PENALTY * F.softplus(self._logits(rows) + wary), guide)
 
     # Calibration
 
     @cached_property
     def judged(self) -> Judged:
         """The rows of its examples and marks."""
-        return find_judged(self.concept, self.snapshot)
+        return find_judged(self._certain, self.snapshot)
+
+    @cached_property
+    def right_rows(self) -> Tensor:
+        """Those that are right. One that is known only by its vector is sought among the best."""
+        if not len(self._certain.positives):
+            return self.judged.right
+        rows, _ = self.scorer.pictures.best(WATCHED, None, exact=False)
+        vectors = self.snapshot.store.vectors.read(rows)
+        is_right = same_vectors(vectors, self._certain.positives.to(vectors.device))
+        return torch.cat([self.judged.right, rows[is_right].cpu()]).unique()
 
     def _sample(self, ordering: Ordering) -> Sample:
         rows, scores = ordering.shortlist
@@ -96,16 +111,16 @@ class CalibratedQuery:
             absent = sum(F.logsigmoid(-other._logits(rows)).cpu() for other in self._unwanted)
             return (F.logsigmoid(logits) + absent).exp().logit(1e-12)
 
-        return Prior(
-            excluding(prior.of_sample, sample.rows),
-            lambda rows: excluding(prior.of_rows(rows), rows),
+        return prior._replace(
+            of_sample=excluding(prior.of_sample, sample.rows),
+            of_rows=lambda rows: excluding(prior.of_rows(rows), rows),
         )
 
     def _posterior_with(self, prior: Prior) -> Posterior:
         marks = self.judged.marks
         step = len(marks.rows) // (MOST_MARKS + 1) + 1
-        marks = Marks(*(values[::step] for values in marks))
-        return Posterior(self.snapshot, marks, prior.of_rows(marks.rows))
+        marks = MarkedRows(*(values[::step] for values in marks))
+        return Posterior(self.snapshot, marks, prior.of_rows(marks.rows), prior.doubt)
 
     def beliefs(self) -> tuple[Prior, Posterior]:
         """Return the pictures' first logits, and what the marks say of their errors."""
@@ -142,20 +157,23 @@ class CalibratedQuery:
 
     def probabilities(self, hits: Sequence[Hit]) -> Tensor:
         """Return the (n,) float64 probabilities of its hits. What is known to be right has 1."""
-        concept = self.concept
+        concept = self._certain
         objects = bool(hits) and hits[0].region is not None
         if objects:
-            marked = MarkedBoxes(concept.regions, wrong=False, right=True)
-            is_right = marked.flags(hits, self.snapshot)
+            is_right = MarkedBoxes(concept.regions, wrong=False, right=True).flags(
+                hits, self.snapshot
+            )
         else:
-            is_right = Marked(concept.positives, concept.positive_places).flags(hits, self.snapshot)
+            right = Marked(concept.positives, concept.positive_places)
+            flags = zip(hits, right.flags(hits, self.snapshot), strict=True)
+            is_right = [flag or right.lies_in_run(hit) for hit, flag in flags]
         chances = self.curve(objects)(Hits(hits).scores)
         return chances.masked_fill(torch.tensor(is_right, dtype=torch.bool), 1.0)
 
     def probabilities_of_rows(self, rows: Tensor) -> Tensor:
         """Return the (n,) probabilities of pictures, with 0 or 1 for those that were judged."""
         chances = self._logits(rows).sigmoid()
-        for judged, chance in ((self.judged.right, 1.0), (self.judged.wrong, 0.0)):
+        for judged, chance in ((self.right_rows, 1.0), (self.judged.wrong, 0.0)):
             if len(judged):
                 chances[torch.isin(rows, judged.to(rows.device))] = chance
         return chances
@@ -173,5 +191,5 @@ class CalibratedQuery:
         """`Index.matches`, from the probability `least`."""
         ranking = Ranking(self.snapshot, self.scorer, **options)
         least_score = self.curve(bool(options.get("objects"))).score_at(least) - 1e-6
-        hits = self.with_probabilities(ranking.above(least_score, also=self.judged.right))
+        hits = self.with_probabilities(ranking.above(least_score, also=self.right_rows))
         return Hits(hit for hit in hits if (hit.probability or 0) >= least)

@@ -12,14 +12,6 @@ class Sample(NamedTuple):
     rows: Tensor
     weights: Tensor
 
-    def keep(self, flags: Tensor) -> "Sample":
-        """The part that (n,) flags choose."""
-        return Sample(self.rows[flags], self.weights[flags])
-
-    def without(self, rows: Tensor) -> "Sample":
-        """The part that is none of these rows."""
-        return self.keep(~torch.isin(self.rows, rows))
-
     def join(self, more: "Sample") -> "Sample":
         """This, and then `more`."""
         return Sample(torch.cat([self.rows, more.rows]), torch.cat([self.weights, more.weights]))

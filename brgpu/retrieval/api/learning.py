@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from brgpu.errors import BrgpuError, ImageError
 from brgpu.images.load import ImagesLike, as_list, expand
@@ -96,6 +98,8 @@ class IndexLearning(IndexContents):
 
     def _unwanted(self, without: Unwanted | None) -> tuple[Concept, ...]:
         """A concept for each text or concept, and one for all pictures."""
+        if isinstance(without, Tensor | np.ndarray):
+            return (self.learn(positives=without),)
         given = as_list(without)
         named = [one for one in given if isinstance(one, str | Concept)]
         if path := next((one for one in named if isinstance(one, str) and is_like_a_path(one)), ""):
@@ -161,9 +165,13 @@ class IndexLearning(IndexContents):
         text = concept.text if self.reads_text else None
         without = [self.relearn(other, old, images) for other in concept.without]
         if not (text or sources.examples):
-            return self.learn(None, sources.right, sources.wrong, without=without)
+            wrong = [*sources.negatives, *sources.wrong]
+            return self.learn(None, sources.right, wrong, without=without)
         weight = concept.example_weight if text and sources.examples else None
-        start = self.learn(text, sources.examples, without=without, example_weight=weight)
+        start = self.learn(
+            text, sources.examples, sources.negatives, without=without, example_weight=weight
+        )
+        start = replace(start, guessed=concept.guessed)
         return self.refine(start, sources.right, sources.wrong)
 
     @retrying

@@ -10,7 +10,13 @@ from brgpu.retrieval.answers.count import Count, Tally
 from brgpu.retrieval.answers.tags import Tags
 from brgpu.retrieval.api.contents import retrying
 from brgpu.retrieval.api.searching import IndexSearching
-from brgpu.retrieval.arguments import Filters, Query, SearchOptions, check_options, check_share
+from brgpu.retrieval.arguments import (
+    FilterOptions,
+    Query,
+    SearchOptions,
+    check_options,
+    check_share,
+)
 from brgpu.retrieval.concept import Concept
 from brgpu.retrieval.hits import Hits
 from brgpu.retrieval.search.duplicates import duplicate_groups
@@ -33,7 +39,9 @@ def _named(classes: Classes) -> dict[str, Query]:
         if not isinstance(name, str):
             raise BrgpuError("A class without words needs a name: give {name: concept}.")
         if names.count(name) > 1:
-            raise BrgpuError(f"Two columns would be named '{name}'; give {{name: words}} instead.")
+            raise BrgpuError(
+                f"Two columns would be named '{name}'; give the class other words or another name."
+            )
     return dict(pairs)
 
 
@@ -59,11 +67,12 @@ class IndexMining(IndexSearching):
         return self._query(self._concept(query)).matches(least, **options)
 
     @retrying
-    def count(self, query: Query, **filters: Unpack[Filters]) -> Count:
+    def count(self, query: Query, **filters: Unpack[FilterOptions]) -> Count:
         """Estimate how many pictures show a thing, the ones that `matches` misses included.
 
         A run of matching frames in a video counts once. Marks narrow the interval, and those on
         `suggest(concept, purpose="count")` narrow it most. Mark the right ones and the wrong.
+        Labels that come from elsewhere are no fair sample of the hits: give those to `learn`.
 
         Args:
             query: A concept, or words or pictures to learn one from.
@@ -72,12 +81,12 @@ class IndexMining(IndexSearching):
         Returns:
             The estimate, with an interval of 90%.
         """
-        check_options(filters, Filters)
+        check_options(filters, FilterOptions)
         prepared = self._query(self._concept(query))
         return Tally(prepared, **filters).count() if prepared.snapshot.count else Count(0, 0, 0)
 
     @retrying
-    def tag(self, classes: Classes, **filters: Unpack[Filters]) -> Tags:
+    def tag(self, classes: Classes, **filters: Unpack[FilterOptions]) -> Tags:
         """Give every picture its probability of each class, in one pass over the collection.
 
         Args:
@@ -88,7 +97,7 @@ class IndexMining(IndexSearching):
         Returns:
             A table with a row for each photo and each indexed video frame, in the order of the ids.
         """
-        check_options(filters, Filters)
+        check_options(filters, FilterOptions)
         concepts = {name: self._concept(query) for name, query in _named(classes).items()}
         snapshot = self.snapshot()
         rows = snapshot.passing(**filters)
@@ -96,7 +105,7 @@ class IndexMining(IndexSearching):
         return tags.tag(queries, snapshot, snapshot.cascade.visible() if rows is None else rows)
 
     @retrying
-    def duplicates(self, **filters: Unpack[Filters]) -> list[Hits]:
+    def duplicates(self, **filters: Unpack[FilterOptions]) -> list[Hits]:
         """Group the pictures that are copies: the same, resized, recompressed or lightly edited.
 
         Args:
@@ -105,6 +114,6 @@ class IndexMining(IndexSearching):
         Returns:
             The groups of two or more, each with its likeliest original first. Nothing is deleted.
         """
-        check_options(filters, Filters)
+        check_options(filters, FilterOptions)
         snapshot = self.snapshot()
         return duplicate_groups(snapshot, snapshot.passing(**filters))

@@ -16,7 +16,7 @@ from brgpu.retrieval.api.learning import IndexLearning
 from brgpu.retrieval.arguments import (
     Dates,
     ExamplesLike,
-    Filters,
+    FilterOptions,
     ItemsLike,
     Media,
     PathsLike,
@@ -142,7 +142,7 @@ class IndexSearching(IndexLearning):
         k = check_count("k", k)
         if purpose not in ("ranking", "count"):
             raise BrgpuError(f"Unknown purpose '{purpose}'; choose ranking or count.")
-        check_options(filters, Filters if purpose == "count" else SearchOptions)
+        check_options(filters, FilterOptions if purpose == "count" else SearchOptions)
         learned = self._concept(concept)
         query = self._query(learned, unmarked_only=True)
         if purpose == "count":
@@ -185,6 +185,7 @@ class IndexSearching(IndexLearning):
         if len(vectors) < FEW_EXAMPLES:
             depth = max(12, min(100, len(self) // 20))
             vectors = self.vectors(self.search(concept, depth, **filters))
+            concept = replace(concept, guessed=True)
         meanings = [self._fit(sense, pool) for sense in split_into_senses(concept, vectors, count)]
         return [Sense(meaning, self.search(meaning, k, **filters)) for meaning in meanings]
 

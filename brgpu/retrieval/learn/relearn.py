@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from brgpu.images.load import ImageLike
@@ -21,11 +20,13 @@ class Sources:
 
     Attributes:
         examples: The right ones that were given as examples.
-        right, wrong: The marks, and the wrong examples.
+        negatives: The wrong ones that were.
+        right, wrong: The marks.
         lost: How many more could not be found.
     """
 
     examples: list[ImageLike] = field(default_factory=list)
+    negatives: list[ImageLike] = field(default_factory=list)
     right: list[ImageLike] = field(default_factory=list)
     wrong: list[ImageLike] = field(default_factory=list)
     lost: int = 0
@@ -35,7 +36,7 @@ class Sources:
         if source is None:
             self.lost += 1
         elif not right:
-            self.wrong.append(source)
+            (self.wrong if by_mark else self.negatives).append(source)
         else:
             (self.right if by_mark else self.examples).append(source)
 
@@ -90,10 +91,9 @@ def find_sources(
         images, vectors: Further pictures that it may know, and their old (n, D) vectors.
     """
     sources = Sources()
-    all_marks = torch.ones(len(concept.negatives), dtype=torch.bool)
     for right, taught, places, by_mark in (
         (True, concept.positives, concept.positive_places, concept.by_mark),
-        (False, concept.negatives, concept.negative_places, all_marks),
+        (False, concept.negatives, concept.negative_places, concept.wrong_marks),
     ):
         hits = _pictures(taught, places, old, new)
         among_images = places_of_same(taught, vectors.cpu()).tolist()

@@ -73,10 +73,13 @@ class Ranking:
         after = self._after
         return hits if after is None else [hit for hit in hits if hit.order > after.order]
 
+    def _spanned(self, hits: Sequence[Hit]) -> list[Hit]:
+        covers = self._scorer.left_out.covers
+        return [self._runs.spanned(hit, partial(covers, hit)) for hit in hits]
+
     def finished(self, hits: Sequence[Hit]) -> Hits:
         """Give frames their spans, and pictures their boxes."""
-        covers = self._scorer.left_out.covers
-        hits = [self._runs.spanned(hit, partial(covers, hit)) for hit in hits]
+        hits = self._spanned(hits)
         locator = self._scorer.locator
         return Hits(locator.with_boxes(hits) if locator and not self._objects else hits)
 
@@ -115,4 +118,11 @@ class Ranking:
     def standing_alone(self, rows: Tensor) -> Hits:
         """Return the hits of those rows that a search would give, whichever others it found."""
         rows = rows.to(self._snapshot.device)
-        return Hits(self._runs.peaks(self._unmarked(rows, self._ordering.score(rows))))
+        among = self._among
+        ids = (
+            None
+            if among is None
+            else lambda: set(self._snapshot.store.ids.of(among.cpu()).tolist())
+        )
+        hits = self._unmarked(rows, self._ordering.score(rows))
+        return Hits(self._spanned(self._runs.leading(hits, ids)))

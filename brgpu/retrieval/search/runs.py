@@ -5,7 +5,7 @@ scores drop well below it before they reach a higher frame. Otherwise it is the 
 higher peak. The *run* of a frame is the stretch round it in which they do not drop that far.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -76,6 +76,14 @@ class Shot:
         """The id of the peak that a frame belongs to."""
         return self._frames[self._peaks[item - self._frames[0].id]].id
 
+    def leaders(self, allowed: Container[int] | None) -> Iterable[int]:
+        """For each peak, the id of the best frame that belongs to it and is `allowed`."""
+        best: dict[int, int] = {}
+        for place in sorted(self._peaks, key=lambda place: (-self._scores[place], place)):
+            if allowed is None or self._frames[place].id in allowed:
+                best.setdefault(self._peaks[place], self._frames[place].id)
+        return best.values()
+
     def span(self, item: int, covered: Covered) -> tuple[float, float]:
         """The seconds at which a frame's run starts and ends.
 
@@ -134,11 +142,19 @@ class Runs:
             shot = Shot(frames, shot_scores.tolist(), median, least_drop)
             self._shots |= {frame.id: shot for frame in frames}
 
-    def peaks(self, hits: Sequence[Hit]) -> list[Hit]:
-        """The photos among some hits, and the frames that would stand for their runs."""
-        if frames := [hit for hit in hits if hit.time is not None]:
-            self._load(frames)
-        return [h for h in hits if h.time is None or self._shots[h.id].peak(h.id) == h.id]
+    def leading(self, hits: Sequence[Hit], among: Callable[[], Container[int]] | None) -> list[Hit]:
+        """The photos among some hits, and the frames that would stand for their runs.
+
+        `among` gives the ids that a search may find, if that is not all.
+        """
+        frames = [hit for hit in hits if hit.time is not None]
+        if not frames:
+            return list(hits)
+        self._load(frames)
+        allowed = among() if among else None
+        shots = {self._shots[hit.id] for hit in frames}
+        leaders = {item for shot in shots for item in shot.leaders(allowed)}
+        return [hit for hit in hits if hit.time is None or hit.id in leaders]
 
     def best_frames(self, hits: Sequence[Hit]) -> list[Hit]:
         """Ranked hits, with only the first of the frames that belong to one peak."""

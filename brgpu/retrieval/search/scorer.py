@@ -42,6 +42,13 @@ class Marked:
         """Whether a mark covers a hit's photo, or its video at this time."""
         return any(place.covers(time) for place in self._places.get(hit.content, ()))
 
+    def lies_in_run(self, hit: Hit) -> bool:
+        """Whether a video hit's run holds a marked frame."""
+        start, end = hit.span if hit.span and hit.is_run else (0.0, 0.0)
+        return any(
+            start <= (place.time or 0.0) < end for place in self._places.get(hit.content, ())
+        )
+
     def photos(self, snapshot: Snapshot) -> list[Hit]:
         """The marked photos that the index holds."""
         return [hit for _, hit in snapshot.items.find(self._places, hidden=True, copies=False)]
