@@ -125,3 +125,12 @@ def test_notes_of_a_later_version_are_refused_and_left_alone(tmp_path):
     with pytest.raises(brgpu.BrgpuError, match="upgrade brgpu"):
         Notes(notes)
     assert contents(notes) == before
+
+
+def test_a_none_here_that_was_taken_back_is_not_an_empty_picture(path, tmp_path):
+    notes = copy_of(2, tmp_path)
+    with closing(sqlite3.connect(notes / "notes.sqlite")) as db, db:
+        db.execute("DELETE FROM marks WHERE id = 2")  # an undo, which left the rocket's empty list
+    client = client_for(brgpu.Index.open(path), notes)
+    assert "rocket" not in by_name(client, "marked")
+    assert by_name(client, "best")["rocket"]["state"] == "unseen"

@@ -70,9 +70,10 @@ def _run(db: sqlite3.Connection, script: str) -> None:
 def _as_label(mark: Mark | None, span: Span | None, drawn: tuple[Box, ...] | None) -> Label:
     """Join a mark and a person's boxes, which earlier versions kept apart.
 
-    Where they disagree, the mark is the later word, since drawing set it.
+    Where they disagree, the mark is the later word, since drawing set it. So an empty list of
+    boxes without a mark is a "none here" that was taken back.
     """
-    label = Label() if drawn is None else Label(drawn, finished=True)
+    label = Label(drawn, finished=True) if drawn else Label()
     return label.marked(mark, span) if mark else label
 
 
