@@ -134,3 +134,16 @@ def test_a_none_here_that_was_taken_back_is_not_an_empty_picture(path, tmp_path)
     client = client_for(brgpu.Index.open(path), notes)
     assert "rocket" not in by_name(client, "marked")
     assert by_name(client, "best")["rocket"]["state"] == "unseen"
+
+
+def test_a_copied_class_keeps_the_latest_of_a_pictures_labels(path, tmp_path):
+    client = client_for(brgpu.Index.open(path), copy_of(1, tmp_path))
+    marked = by_name(client, "marked")
+    for name in ("coffee", "astronaut", "rocket", "cat-copy"):  # now under today's keys too
+        ok(client.put(f"concepts/1/boxes/{marked[name]['key']}", json={"boxes": [[1, 1, 8, 8]]}))
+    copy = ok(client.post("concepts/1/copy", json={"project": 2}))["id"]
+    original, copied = (
+        [(name, hit["boxes"]) for name, hit in by_name(client, "marked", concept).items()]
+        for concept in (1, copy)
+    )
+    assert copied == original

@@ -72,7 +72,11 @@ def copy_class(db: sqlite3.Connection, notes: Notes, source: int, project: int) 
     concept = create_class(db, project, original.name, original.text)
     statement = "UPDATE concepts SET unwanted = ?, removed = 1 WHERE id = ?"
     db.execute(statement, (original.without, concept))
-    statement = "INSERT INTO labels SELECT ?, key, label, 0 FROM labels WHERE concept = ?"
+    # They keep their order, in which the latest holds, and come before all later work.
+    statement = (
+        "INSERT INTO labels SELECT ?, key, label, position - max(position) OVER () FROM labels "
+        "WHERE concept = ?"
+    )
     db.execute(statement, (concept, source))
     for example in original.examples:
         statement = (
