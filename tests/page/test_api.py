@@ -313,3 +313,14 @@ def test_classes_are_found_copied_removed_and_deleted(connect, collection, scene
     assert client.get(cup).status_code == 404
     assert [path.name for path in collection.path.glob("page/files/[!.]*")] == ["3-2"]
     assert listed(client, "best", copy["id"])
+
+
+def test_saying_that_a_thing_is_there_never_makes_an_empty_picture(connect, collection, scenes):
+    client, key = connect(), next(collection.items()).key
+    path = begin(client, scenes.images[0])
+    outside = client.put(f"{path}/boxes/{key}", json={"boxes": [[900, 900, 950, 950]]})
+    assert (outside.status_code, listed(client, "marked")) == (400, [])
+    edit = {"concept": 1, "key": key, "after": {"present": True, "finished": True}}
+    ok(client.post("projects/1/labels", json={"edits": [edit]}))
+    (hit,) = listed(client, "marked")
+    assert (hit["mark"], hit["state"]) == ("right", "proposed")

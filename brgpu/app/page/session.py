@@ -116,12 +116,14 @@ class Session:
             changes[hit] = partial(Label.marked, mark=mark, span=span)
         self._change(concept, changes)
 
-    def draw(self, concept: int, key: str, boxes: Iterable[Box] | None) -> None:
+    def draw(self, concept: int, key: str, boxes: Sequence[Box] | None) -> None:
         """Finish a picture with these boxes of a class. None takes its boxes back."""
         hit = self.item(key)
         span = self.work_of(concept).of[concept].label(hit.key).span or self._span(concept, hit)
-        if boxes is not None:
-            boxes = _clipped(boxes, self.size(hit))
+        if boxes:
+            width, height = size = self.size(hit)
+            if not (boxes := _clipped(boxes, size)):  # which would say that the thing is absent
+                raise BrgpuError(f"No box has an area within the picture's {width} by {height}.")
         self._change(concept, {hit: partial(Label.with_boxes, boxes=boxes, span=span)})
 
     def travel(

@@ -36,7 +36,9 @@ class GivenLabel(BaseModel):
     def as_label(self) -> Label:
         boxes = as_boxes(self.boxes)
         rejected = tuple(box for box in as_boxes(self.rejected) if box not in boxes)
-        return Label(boxes, rejected, self.present, self.finished, self.edited, self.span)
+        lacks_box = self.present and not boxes  # finished, it would count as empty
+        finished = self.finished and not lacks_box
+        return Label(boxes, rejected, self.present, finished, self.edited, self.span)
 
 
 class GivenEdit(BaseModel):
