@@ -324,3 +324,22 @@ def test_saying_that_a_thing_is_there_never_makes_an_empty_picture(connect, coll
     ok(client.post("projects/1/labels", json={"edits": [edit]}))
     (hit,) = listed(client, "marked")
     assert (hit["mark"], hit["state"]) == ("right", "proposed")
+
+
+def test_a_no_to_a_finished_picture_is_saved_whole_or_refused(connect, collection, scenes):
+    def refused(key, before, after):
+        edit = {"concept": 1, "key": key, "before": before, "after": after}
+        return ok(client.post("projects/1/labels", json={"edits": [edit]}))["refused"]
+
+    client = connect()
+    begin(client, scenes.images[0])
+    first, second = (hit.key for hit in [*collection.items()][:2])
+    box, other = [5, 2, 30, 40], [50, 50, 90, 90]
+    seen = {"boxes": [box], "finished": True}
+    no = {"rejected": [box], "finished": True}
+    assert not refused(first, {}, seen | {"boxes": [box, other]})  # by another tab
+    assert refused(first, seen, no)
+    assert not refused(second, {}, seen | {"rejected": [other]})
+    assert not refused(second, seen, no)
+    marked = [(hit["mark"], hit["boxes"]) for hit in listed(client, "marked")]
+    assert marked == [("wrong", []), ("right", [box, other])]

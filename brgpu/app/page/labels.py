@@ -157,7 +157,11 @@ def merge(before: Label, after: Label, current: Label) -> Label | None:
         return after
     if current.mark == "wrong" != before.mark and after.mark == "right":
         return None
-    judges_whole_picture = after.finished != before.finished or after.edited != before.edited
+    judges_whole_picture = (
+        after.finished != before.finished
+        or after.edited != before.edited
+        or after.mark == "wrong" != before.mark
+    )
     has_news = _flags(current) != _flags(before) or set(current.boxes) != set(before.boxes)
     if judges_whole_picture and has_news:
         return None
