@@ -83,13 +83,14 @@ export function change(method, path, body) {
   return waitFor(inTurn(work));
 }
 
-// Undo or redo the step that the page shows, or `only` that one. Resolves to the news, if any.
+// Undo or redo the step that the page shows, or `only` that of an earlier `edit`, given as its
+// promise. Resolves to the news, if any.
 export function travel(direction, only = null) {
   const project = state.project.id;
   const work = async () => {
     if (state.project?.id !== project) return null;
     const step = state.project[direction];
-    if (only && step?.id !== only.id) return null;
+    if (only && step?.id !== (await only)?.id) return null;
     if (!step) {
       update({ said: `Nothing to ${direction}.` });
       return null;

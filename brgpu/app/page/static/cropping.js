@@ -9,21 +9,22 @@ import { changeQuery } from "./query.js";
 import { searchByPart } from "./search.js";
 import { openClass, state, watch } from "./state.js";
 
-// The chosen box becomes the crop. If it was drawn just now, it was drawn for this, and is undone.
-async function beginCrop() {
+let drawingSteps = []; // those that made the box with which the crop began, if it was drawn just now
+
+// The chosen box becomes the crop.
+function beginCrop() {
   const crop = chosenBox()?.box ?? null;
   const { fresh } = state.editor;
   setEditor({ tool: "crop", crop, chosen: crop && { concept: null, box: crop }, fresh: null, hovered: null, isPlaying: false });
   $("backdrop").focus();
-  if (!crop || !fresh || !isSameBox(fresh.box, crop)) return;
-  for (const step of (await Promise.all(fresh.steps)).reverse()) {
-    if (step) await travel("undo", step);
-  }
+  drawingSteps = crop && fresh && isSameBox(fresh.box, crop) ? fresh.steps : [];
 }
 
+// A box that was drawn for the crop is undone only now, so that Cancel and Esc leave it.
 function useCrop(use) {
   const { key, example } = state.picture;
   const { crop } = state.editor;
+  if (!example) for (const step of drawingSteps.toReversed()) travel("undo", step);
   closePicture();
   return use({ key, example, crop });
 }
