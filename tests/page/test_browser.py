@@ -146,6 +146,19 @@ def test_fixes_are_saved_at_once_and_no_job_overrules_them(page, site, cups):
     assert sorted(names(page)) == sorted([order[1], order[2], order[6]])
 
 
+def test_a_no_under_to_check_is_taken_back_for_every_class(page, site, cups):
+    begin(site.api, cups[0], "cup")
+    cat = begin(site.api, cups[0], "cat", project=1)
+    ok(site.api.put(f"{cat}/boxes/{key_of(site, cups[1])}", json={"boxes": [BOX]}))
+    propose(site, cups[0], BOX)
+    visit(page, site, "1?tab=found")
+    for answer in ("no", "yes"):
+        tile(page, cups[0]).get_by_label("no").click()
+        assert saved(page, site, cups[0], concept=2) == ("finished", [])
+        tile(page, cups[0]).get_by_label(answer).click()
+        assert [saved(page, site, cups[0], n)[0] for n in (1, 2)] == ["proposed", "unseen"]
+
+
 def test_typing_and_cropping_save_no_label(page, site, cups, scenes):
     begin_with(page, site, cups[0])
     page.fill("#name", "Mug")

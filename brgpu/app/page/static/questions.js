@@ -59,11 +59,22 @@ export function aboutAllBoxes(key, span) {
   };
 }
 
+// A no under To check is for every class, so another answer takes it back for every class.
+function aboutUnboxedPicture(key, span) {
+  const presence = aboutPicture(key, span);
+  const all = aboutAllBoxes(key, span);
+  const own = labelOf(state.view.concept, key);
+  const isEmpty = classesToFinish(key).length && all.answer && !own.edited && !own.present;
+  if (!isEmpty) return presence;
+  return { answer: "no", wishes: (answer) => (answer === "no" ? [] : [...all.wishes(null), ...presence.wishes(answer)]) };
+}
+
 export function questionOf(hit) {
   const { tab } = state.view;
   const span = shownSpan(hit);
   if (tab === "objects") return aboutBox(hit, span);
-  return tab === "found" && boxesIn(hit.key).length ? aboutAllBoxes(hit.key, span) : aboutPicture(hit.key, span);
+  if (tab !== "found") return aboutPicture(hit.key, span);
+  return boxesIn(hit.key).length ? aboutAllBoxes(hit.key, span) : aboutUnboxedPicture(hit.key, span);
 }
 
 // The question of the whole tab.
