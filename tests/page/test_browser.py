@@ -612,6 +612,7 @@ def test_objects_words_and_examples(data, page, host, scenes, tmp_path):
     propose(site, entries[4].image, BOX)
     visit(page, site, f"1?open={key_of(site, name)}")
     expect(page.locator("#yes")).to_be_enabled()
+    expect(page.locator("#hint")).to_contain_text("a yes leaves them out")
     page.mouse.click(*point(page, (x0 + x1) / 2, (y0 + y1) / 2))
     page.keyboard.press("y")
     state, (box,) = saved(page, site, name)

@@ -1,7 +1,7 @@
 // The large view: of a hit, to answer and box it, or of an example, to crop it.
 
 import { closePicture, openPicture, viewQuery } from "./address.js";
-import { chosenBox, removeBox, setEditor } from "./boxes.js";
+import { chosenBox, removeBox, setEditor, shownBoxes } from "./boxes.js";
 import { edit } from "./changes.js";
 import { $, clock, make, nameOf, onSingleClick, refill, setText, shortcut } from "./dom.js";
 import { addBoxInMiddle, dropGesture } from "./gestures.js";
@@ -127,6 +127,7 @@ function hint() {
   const lacking = classesToFinish(state.picture.key).find(({ id }) => labelOf(id, state.picture.key).present && !boxes.some((one) => one.concept === id));
   if (lacking && boxes.length) return `You said that it shows “${lacking.name}”, so it needs a box of that to be finished.`;
   if (boxes.some((one) => one.kind === "proposed")) return "Dashed boxes are the detector's, and a yes accepts them. Right-click rejects one; drag to draw.";
+  if (shownBoxes().some((one) => one.kind === "offered")) return "White boxes are only offers, and a yes leaves them out. Click one to take it, or drag to draw.";
   const take = state.index.has_objects ? "Point at a thing and click to take its box, or drag to draw one." : "Drag to draw a box.";
   return `${take} Scroll to zoom; Space and a drag pans.`;
 }
