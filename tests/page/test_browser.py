@@ -613,6 +613,8 @@ def test_objects_words_and_examples(data, page, host, scenes, tmp_path):
     visit(page, site, f"1?open={key_of(site, name)}")
     expect(page.locator("#yes")).to_be_enabled()
     expect(page.locator("#hint")).to_contain_text("a yes leaves them out")
+    chances = [int(text.strip("<%")) for text in page.locator("#boxes .offered").all_inner_texts()]
+    assert sum(chance < 30 for chance in chances) <= 1  # not every box that the grid lists
     page.mouse.click(*point(page, (x0 + x1) / 2, (y0 + y1) / 2))
     page.keyboard.press("y")
     state, (box,) = saved(page, site, name)

@@ -5,6 +5,7 @@
 import { edit } from "./changes.js";
 import { $, make, percent, refill } from "./dom.js";
 import { accept, area, boxAnswer, boxesIn, isSameBox, isUnsaved, labelOf, move, pictureAnswer, reject } from "./labels.js";
+import { tileId } from "./ranking.js";
 import { classById, colourOf, state, update, watch } from "./state.js";
 
 const LIKELY = 0.3; // from this probability, a box of the index's shows without being pointed at
@@ -24,6 +25,12 @@ function offers() {
   return open.map(({ box, probability }) => ({ concept, box, probability, kind: "offered" }));
 }
 
+// The box of the tile that was opened, or else of the picture's first. The grid may list dozens.
+function tileBox(key) {
+  const own = state.hits.filter((hit) => hit.key === key);
+  return (own.find((hit) => $(tileId(hit))?.tabIndex === 0) ?? own[0])?.box;
+}
+
 export function shownBoxes() {
   if (!state.picture) return [];
   const { tool, crop, pen } = state.editor;
@@ -31,7 +38,8 @@ export function shownBoxes() {
   const { key } = state.picture;
   const label = labelOf(pen, key);
   const known = boxesIn(key);
-  const isHit = (box) => pen === state.view.concept && state.hits.some((hit) => hit.key === key && hit.box && isSameBox(hit.box, box));
+  const hitBox = pen === state.view.concept && tileBox(key);
+  const isHit = (box) => hitBox && isSameBox(hitBox, box);
   const hasProposals = known.some((one) => one.concept === pen && one.kind === "proposed");
   const likely = offers().filter(({ box, probability }) => !hasProposals && !boxAnswer(label, box) && (probability >= LIKELY || isHit(box)));
   const rejected = pictureAnswer(label) === "no" ? label.rejected.map((box) => ({ concept: pen, box, kind: "rejected" })) : [];
