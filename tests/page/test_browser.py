@@ -146,6 +146,19 @@ def test_fixes_are_saved_at_once_and_no_job_overrules_them(page, site, cups):
     assert sorted(names(page)) == sorted([order[1], order[2], order[6]])
 
 
+def test_a_no_under_to_check_is_taken_back_for_every_class(page, site, cups):
+    begin(site.api, cups[0], "cup")
+    cat = begin(site.api, cups[0], "cat", project=1)
+    ok(site.api.put(f"{cat}/boxes/{key_of(site, cups[1])}", json={"boxes": [BOX]}))
+    propose(site, cups[0], BOX)
+    visit(page, site, "1?tab=found")
+    for answer in ("no", "yes"):
+        tile(page, cups[0]).get_by_label("no").click()
+        assert saved(page, site, cups[0], concept=2) == ("finished", [])
+        tile(page, cups[0]).get_by_label(answer).click()
+        assert [saved(page, site, cups[0], n)[0] for n in (1, 2)] == ["proposed", "unseen"]
+
+
 def test_typing_and_cropping_save_no_label(page, site, cups, scenes):
     begin_with(page, site, cups[0])
     page.fill("#name", "Mug")
@@ -160,6 +173,13 @@ def test_typing_and_cropping_save_no_label(page, site, cups, scenes):
     expect(page.locator("#classes a")).to_have_text("Mug")
 
     open_picture(page, tile(page, cups[0]))
+    drag(page, BOX)
+    page.click("#crop")
+    page.click("#crop-cancel")
+    settle(page)
+    assert saved(page, site, cups[0]) == ("proposed", [BOX])
+    page.keyboard.press("u")
+    expect(page.locator(".box.accepted")).to_have_count(0)
     drag(page, BOX)
     page.click("#crop")
     page.click("#crop-add")
@@ -592,6 +612,9 @@ def test_objects_words_and_examples(data, page, host, scenes, tmp_path):
     propose(site, entries[4].image, BOX)
     visit(page, site, f"1?open={key_of(site, name)}")
     expect(page.locator("#yes")).to_be_enabled()
+    expect(page.locator("#hint")).to_contain_text("a yes leaves them out")
+    chances = [int(text.strip("<%")) for text in page.locator("#boxes .offered").all_inner_texts()]
+    assert sum(chance < 30 for chance in chances) <= 1  # not every box that the grid lists
     page.mouse.click(*point(page, (x0 + x1) / 2, (y0 + y1) / 2))
     page.keyboard.press("y")
     state, (box,) = saved(page, site, name)
