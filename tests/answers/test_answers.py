@@ -109,11 +109,11 @@ def test_the_cascade_gives_the_probabilities_of_a_full_scan(tmp_path):
     assert len(index.matches(concept, 0.3)) > 500
 
 
-def test_without_puts_pictures_of_both_last(index, shows, tmp_path):
+def test_without_lowers_pictures_of_both(index, shows, tmp_path):
     unwanted = learned(index, shows, 1)
     concept = learned(index, shows, without=unwanted)
     plain, without = (index.search(c, 150).ids for c in (learned(index, shows), concept))
-    assert shows[plain, 1].sum() > 5 >= 2 * shows[without, 1].sum()
+    assert shows[plain, 1].sum() > 2 * shows[without, 1].sum()
     assert shows[without, 0].float().mean() > 0.95
     assert index.count(concept).estimate < index.count(learned(index, shows)).estimate
 

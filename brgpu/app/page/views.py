@@ -38,7 +38,7 @@ class Filters:
     since: str | None = None
     until: str | None = None
 
-    def options(self) -> arguments.Filters:
+    def options(self) -> arguments.FilterOptions:
         """Return them as `Index.search` takes them."""
         taken = (self.since, self.until) if self.since or self.until else None
         return {"folder": self.folder, "media": self.media, "colour": self.colour, "taken": taken}

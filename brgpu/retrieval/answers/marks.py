@@ -47,6 +47,8 @@ def _rows_at(places: Sequence[Place | None], count: int, snapshot: Snapshot) -> 
 
 def _covered(places: Sequence[Place | None], own_rows: Tensor, snapshot: Snapshot) -> Tensor:
     """The marked pictures' `own_rows`, and those of their copies and of the rest of their runs."""
+    if not any(places) or not snapshot.store.meta["has_encoder"]:
+        return own_rows[own_rows >= 0].unique()
     by_content = defaultdict(list)
     for place in filter(None, places):
         by_content[place.content].append(place)
