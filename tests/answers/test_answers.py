@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import brgpu
 from brgpu.app.cli import main
+from brgpu.retrieval.search import folding
 from tests.helpers import write_fixed_camera
 
 COUNT = 3000
@@ -154,6 +155,15 @@ def test_the_hits_that_a_meaning_is_made_of_are_not_certain(index, shows):
 
 def test_many_suggestions_are_distinct(index, shows):
     assert len(set(index.suggest(learned(index, shows), 600, purpose="count").ids.tolist())) == 600
+
+
+def test_many_matches_are_folded_as_few_are(tmp_path, monkeypatch):
+    vectors, _ = planted(300)
+    index = brgpu.Index.from_vectors(torch.cat([vectors, 1.01 * vectors[:100]]), tmp_path)
+    concept = index.refine(index.learn(positives=200), wrong=5)
+    few = index.matches(concept, 0, fold=True)
+    monkeypatch.setattr(folding, "MANY", 1)
+    assert len(few) == 299 and index.matches(concept, 0, fold=True) == few
 
 
 def test_hits_go_to_pandas(index, shows):

@@ -19,11 +19,15 @@ from brgpu.retrieval.search.copies import (
     Videos,
     read_missing_hashes,
 )
+from brgpu.retrieval.search.duplicates import duplicate_groups
 from brgpu.retrieval.search.snapshot import Snapshot
 from brgpu.retrieval.store.catalogue import Table
 
 #: From n and m hits to (n, m) flags that say which are alike.
 Alike = Callable[[Sequence[Hit], Sequence[Hit]], NDArray[np.bool_]]
+
+#: From this many hits on, comparing all pairs takes longer than grouping them.
+MANY = 4096
 
 _BLOCK = 256
 
@@ -40,6 +44,21 @@ def fold(hits: Sequence[Hit], alike: Alike, marked: Sequence[Hit]) -> list[Hit]:
                 kept.append(hit)
                 is_new[i + 1 :] &= ~within[i, i + 1 :]
     return kept[len(marked) :]
+
+
+def fold_by_groups(
+    hits: Sequence[Hit], alike: Alike, marked: Sequence[Hit], snapshot: Snapshot
+) -> list[Hit]:
+    """`fold` for `fold=True` and many hits: it compares only within the groups of copies."""
+    photos = [hit for hit in (*marked, *hits) if hit.time is None]
+    groups = duplicate_groups(snapshot, snapshot.items.rows([hit.id for hit in photos]).unique())
+    group_of = {hit.id: group[0].id for group in groups for hit in group}
+    firsts: dict[int, Hit] = {}
+    for hit in photos:
+        firsts.setdefault(group_of.get(hit.id, hit.id), hit)
+    frames = fold([hit for hit in hits if hit.time is not None], alike, marked)
+    kept = {*firsts.values(), *frames}
+    return [hit for hit in hits if hit in kept]
 
 
 def comparison(snapshot: Snapshot, choice: bool | float) -> Alike:

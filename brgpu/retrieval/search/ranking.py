@@ -53,6 +53,7 @@ class Ranking:
         self._after = after
         self._runs = Runs(snapshot, scorer.pictures)
         self._alike = folding.comparison(snapshot, fold) if fold else None
+        self._folds_copies = fold is True
         self._marked = scorer.left_out.photos(snapshot) if fold else []
 
     def _unmarked(self, rows: Tensor, scores: Tensor) -> list[Hit]:
@@ -63,7 +64,11 @@ class Ranking:
     def _pictures(self, rows: Tensor, scores: Tensor) -> list[Hit]:
         """The hits that ranked rows give: one for each run, and none that is left out or folded."""
         hits = self._runs.best_frames(self._unmarked(rows, scores))
-        return folding.fold(hits, self._alike, self._marked) if self._alike else hits
+        if self._alike is None:
+            return hits
+        if self._folds_copies and len(hits) >= folding.MANY:
+            return folding.fold_by_groups(hits, self._alike, self._marked, self._snapshot)
+        return folding.fold(hits, self._alike, self._marked)
 
     def _objects_in(self, pictures: Sequence[Hit], least: float) -> list[Hit]:
         assert self._scorer.locator
