@@ -33,7 +33,9 @@ _PHRASES = ("a photo of a {}", "a scene with a {} in it", "{}s")
 ABSENT = (
     "volcano, submarine, polar bear, dinosaur skeleton, x-ray, microscope, jellyfish, igloo, "
     "a photo of an astronaut, a photo of a tornado, typewriter, a scene with a hedgehog in it, "
-    "harp, gorilla, crocodiles, a galaxy, xkcdq, zzzz, blorft wug, qwrtp lkjh, fnord, aslkdj"
+    "harp, gorilla, crocodiles, a galaxy, xkcdq, zzzz, blorft wug, qwrtp lkjh, fnord, aslkdj, "
+    "hjkl, qazwsx edc, lorem ipsum, aaaaa, xyz abc, sdfsdf, ghghgh tyty, mnbvc, uiop zxcv, "
+    "plorp, glarbish nurt, wwww eee, dfgdfg dfg, kjh kjh kjh, zibble zabble, rtyu"
 ).split(", ")
 _EXAMPLES = (1, 3, 10)
 _CLEAR = 0.15  # the share of an example that its object covers, at least
@@ -130,7 +132,7 @@ def _gather(photos: Labelled, classes: Sequence[str], lessons: Lessons) -> None:
         concept = index.learn(text)
         largest = photos.largest(name)[in_data]
         right = torch.from_numpy(largest > 0)
-        features = WordFeatures(concept.prior[0].cpu(), everyday, snapshot)
+        features = WordFeatures(concept, everyday, snapshot)
         case = Case(name, features(rows), right, features.log_areas(rows))
         _add_boxes(case, concept, photos)
         lessons.cases[kind].append(case)

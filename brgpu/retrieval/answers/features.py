@@ -20,6 +20,10 @@ PEOPLE = ("person", "people", "a person", "a photo of a person", "human", "man",
 
 _LIKE_PEOPLE = (0.6, 0.85)  # the cosines between which a text comes to be one of those
 _PEOPLE_ARE_COMMON = 1.35  # chosen on VOC 2007 trainval, since all of COCO's dev photos show people
+# Nonsense has both a long vector and a usual score above this. Names of things have at most one.
+_VAGUE = 0.5
+_VAGUEST = 0.2  # the product of the two counts up to this,
+_FEW_WORDS = 3  # and only for a text of up to this many words, since descriptions have both too
 _USUAL_LENGTH = 0.45  # of a noun's centred vector
 # Where a collection's unrelated pictures lie, even if half of it shows the thing.
 _LOW_QUANTILES = (0.08, 0.3)
@@ -63,17 +67,21 @@ class WordFeatures:
     """How well pictures fit some words. They do not depend on what else the collection holds.
 
     Args:
-        vector: (D,) that of the words, on the CPU.
+        concept: One with words.
         everyday: Of the same encoder.
         snapshot: The collection.
     """
 
-    def __init__(self, vector: Tensor, everyday: Everyday, snapshot: Snapshot) -> None:
+    def __init__(self, concept: Concept, everyday: Everyday, snapshot: Snapshot) -> None:
+        vector = concept.prior[0].cpu()
         words = vector - everyday.text
         self._snapshot = snapshot
         self._weights = words.to(snapshot.device) / SCORE_SPREAD
         self._usual_score = everyday.usual_score(vector)
         self._log_length = float((words.norm().clamp(min=1e-3) / _USUAL_LENGTH).log())
+        is_short = len((concept.text or "").split()) <= _FEW_WORDS
+        vagueness = max(0.0, self._usual_score - _VAGUE) * max(0.0, self._log_length)
+        self._vagueness = min(_VAGUEST, vagueness) if is_short else 0.0
         self._tables = [
             load_code(snapshot.device).tables(torch.cat([self._weights, traits]))
             for traits in self._weights.new_tensor([PICTURE_TRAITS, OBJECT_TRAITS])
@@ -81,11 +89,11 @@ class WordFeatures:
         ]
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """The scores of whole vectors and of any best regions, and two facts about the words."""
+        """The scores of whole vectors and of any best regions, and three facts about the words."""
         rows = rows.to(self._snapshot.device)
         whole = self._snapshot.store.vectors.score(self._weights, rows)
         regions = (self._snapshot.regions.best_scores(tables, rows) for tables in self._tables)
-        return _stacked(whole, *regions, self._usual_score, self._log_length)
+        return _stacked(whole, *regions, self._vagueness, self._usual_score, self._log_length)
 
     def log_areas(self, rows: Tensor) -> Tensor | None:
         """The (n,) logarithm of the share of each picture that its best object covers, if any."""

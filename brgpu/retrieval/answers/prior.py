@@ -179,7 +179,7 @@ def make_prior(concept: Concept, snapshot: Snapshot, sample: Sample, models: Mod
     model = models.get(words_kind(concept.encoder, snapshot))
     if not (model and model.everyday and len(concept.prior)):
         return by_scores()
-    by_words = _prior(model, WordFeatures(concept.prior[0].cpu(), model.everyday, snapshot), sample)
+    by_words = _prior(model, WordFeatures(concept, model.everyday, snapshot), sample)
     if (share := _share_of_words(concept, model.everyday)) == 1:
         return by_words
     other = by_scores()

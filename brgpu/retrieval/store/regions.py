@@ -28,7 +28,7 @@ _BYTES = _VECTOR_BYTES + TRAITS + _BOX_BYTES
 _TRAIT_RANGES = ((-0.05, 0.3), (-12.0, 0.0), (-12.0, 0.0))  # the values of the bytes 0 and 255
 _LAST_STEP = 65_535  # of a box's side
 _FOR_WORDS = 0.7  # the share of the code's care that goes to the directions of text queries
-_ROUGH_BYTES = 24  # of a vector's code. The first hold its strongest components
+_ROUGH_BYTES = 32  # of a vector's code. The first hold its strongest components
 
 
 @dataclass(frozen=True)
