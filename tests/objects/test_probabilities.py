@@ -77,3 +77,5 @@ def test_examples_overrule_a_name_that_means_nothing(index, labelled):
     buses = index.search("bus", 2)
     found = paths(index.matches(index.learn("zorblat", buses, example_weight=0.9), 0.2))
     assert paths(buses) < found
+    unnamed = index.count(index.learn(None, buses)).estimate
+    assert index.count(index.learn("zorblat", buses)).estimate >= unnamed - 1

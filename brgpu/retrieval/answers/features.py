@@ -19,7 +19,7 @@ Features = Callable[[Tensor], Tensor]
 PEOPLE = ("person", "people", "a person", "a photo of a person", "human", "man", "woman", "child")
 
 _LIKE_PEOPLE = (0.6, 0.85)  # the cosines between which a text comes to be one of those
-_PEOPLE_ARE_COMMON = 1.35  # chosen on VOC 2007 trainval, since all of COCO's dev photos show people
+_PEOPLE_ARE_COMMON = 1.1  # chosen on VOC 2007 trainval, since all of COCO's dev photos show people
 # Nonsense has both a long vector and a usual score above this. Names of things have at most one.
 _VAGUE = 0.5
 _VAGUEST = 0.2  # the product of the two counts up to this,

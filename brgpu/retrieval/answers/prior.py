@@ -36,7 +36,8 @@ _NO_MATCHES = 0.5  # matches of the usual area that are counted in, for when the
 _PLAINER = 0.6
 _DOUBT_OF_SCORES = 1.6
 _HALF_TAUGHT = 10  # this many examples have as much say as the words
-_APT = 2.0  # words are apt if the examples outscore a usual photo by this many standard deviations
+# Words come to fit the examples as those outscore a usual photo by these many standard deviations.
+_APT = (1.0, 2.5)
 
 #: From (n,) rows to their (n,) float64 logits, on the CPU.
 Logits = Callable[[Tensor], Tensor]
@@ -162,7 +163,8 @@ def _share_of_words(concept: Concept, everyday: Everyday) -> float:
     if not len(examples):
         return 1.0
     words = concept.prior[0].cpu() - everyday.text
-    aptness = float((examples.mean(0) - everyday.photo) @ words) / (_APT * SCORE_SPREAD)
+    lead = float((examples.mean(0) - everyday.photo) @ words) / SCORE_SPREAD
+    aptness = (lead - _APT[0]) / (_APT[1] - _APT[0])
     weight = concept.example_weight
     share = _HALF_TAUGHT / (_HALF_TAUGHT + len(examples)) if weight is None else 1 - weight
     return 1.0 if weight == 0 else share * min(1.0, max(0.0, aptness))
