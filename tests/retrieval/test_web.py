@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_address
 from pathlib import Path
@@ -415,16 +416,20 @@ def test_sources_by_name(monkeypatch):
 
 
 def test_the_page_keeps_examples_as_they_arrive_and_a_strike_holds(serve, index, tmp_path):
-    from brgpu.app.page import session, worker
+    from brgpu.app.page import classes, session, tasks
     from brgpu.app.page.jobs import Order
 
     server, own = serve(), session.Session(index, tmp_path)
-    server.links, project = server.links[:5], own.notes.create("noise", "noise")
+    server.links = server.links[:5]
+    with own.notes.transaction(write=True) as db:
+        concept = classes.create_class(db, None, "noise", "noise")
+    project = own.work_of(concept).project.id
+    places = {"index": str(index.path), "notes": str(tmp_path), "device": "cpu"}
     source = f"searxng:{server.base}"
-    order = Order("web", project, str(index.path), str(tmp_path), "cpu", source=source)
-    worker._fetch(own, own.notes.project(project), order)
-    first = own.notes.project(project).examples[0]
-    first.struck = True
-    own.notes.change_example(project, first)
-    worker._fetch(own, own.notes.project(project), order)
-    assert len(own.concept(own.notes.project(project)).positives) == 4
+    order = Order(kind="web", project=project, concept=concept, source=source, **places)
+    tasks.fetch(own, order)
+    first = own.notes.project(project).classes[concept].examples[0]
+    with own.notes.transaction(write=True) as db:
+        classes.change_example(db, concept, replace(first, struck=True))
+    tasks.fetch(own, order)
+    assert len(own.learner.concept(own.work(project), concept, None).positives) == 4
